@@ -1,0 +1,58 @@
+"""Run Ray inside Spark executors.
+
+Names load on first use, so that importing the package loads neither Ray nor PySpark.
+"""
+
+__version__ = "0.1.0"
+
+TYPE_CHECKING = False  # importing `typing` would double the start time of every per-worker helper
+if TYPE_CHECKING:
+    from .client import attach as attach
+    from .client import membership as membership
+    from .context import RayContext as RayContext
+    from .driver.monitor import ClusterMonitor as ClusterMonitor
+    from .model.errors import ClusterError as ClusterError
+    from .model.errors import ConfigError as ConfigError
+    from .model.errors import Evacuate as Evacuate
+    from .model.errors import HeadLostError as HeadLostError
+    from .model.errors import StartupError as StartupError
+    from .model.errors import WaitTimeout as WaitTimeout
+    from .model.events import Event as Event
+    from .model.events import EventKind as EventKind
+    from .model.snapshot import Membership as Membership
+    from .model.states import ClusterState as ClusterState
+    from .model.states import NodeState as NodeState
+    from .process import ProcessInfo as ProcessInfo
+    from .process import ProcessMonitor as ProcessMonitor
+    from .sessions import init_spark_on_local as init_spark_on_local
+    from .sessions import init_spark_on_yarn as init_spark_on_yarn
+    from .view.status import Status as Status
+
+_HOMES = {
+    "client": ["attach", "membership"],
+    "context": ["RayContext"],
+    "driver.monitor": ["ClusterMonitor"],
+    "model.errors": ["ClusterError", "ConfigError", "Evacuate", "HeadLostError", "StartupError", "WaitTimeout"],
+    "model.events": ["Event", "EventKind"],
+    "model.snapshot": ["Membership"],
+    "model.states": ["ClusterState", "NodeState"],
+    "process": ["ProcessInfo", "ProcessMonitor"],
+    "sessions": ["init_spark_on_local", "init_spark_on_yarn"],
+    "view.status": ["Status"],
+}
+__all__ = sorted(name for names in _HOMES.values() for name in names)
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name in ("process", "spark", "testing", "utils"):
+        return import_module(f".{name}", __name__)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f".{home}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Runs on executors, with only the standard library and Ray."""

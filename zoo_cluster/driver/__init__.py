@@ -1,0 +1,1 @@
+"""Runs on the driver: the controller and what it talks to."""

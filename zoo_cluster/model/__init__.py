@@ -1,0 +1,1 @@
+"""Data only: settings, states, facts, snapshots and errors."""

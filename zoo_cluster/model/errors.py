@@ -1,0 +1,25 @@
+"""The errors that users see."""
+
+
+class ClusterError(RuntimeError):
+    """The cluster cannot do what was asked."""
+
+
+class ConfigError(ClusterError, ValueError):
+    """A setting or argument is wrong."""
+
+
+class StartupError(ClusterError):
+    """The cluster could not start. All that had started is gone."""
+
+
+class HeadLostError(ClusterError):
+    """The driver lost its Ray session. Object references and actor handles from before are void."""
+
+
+class WaitTimeout(ClusterError, TimeoutError):
+    """What was waited for did not happen in time."""
+
+
+class Evacuate(Exception):
+    """Raised by a `health_check` to ask that its node be replaced while it still works."""

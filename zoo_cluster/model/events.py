@@ -1,0 +1,60 @@
+"""Events, and their stored form."""
+
+import json
+import time
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from .errors import ClusterError
+from .states import Word
+
+FORMAT_VERSION = 1
+
+
+class EventKind(Word):
+    CLUSTER_STATE = "cluster_state"
+    NODE_STATE = "node_state"
+    MEMBERSHIP = "membership"
+    RANK = "rank"
+    SCALE = "scale"
+    LEAVING = "leaving"
+    HEAD_LOST = "head_lost"
+    BOOTSTRAP_FAILURE = "bootstrap_failure"
+    DRIVER = "driver"
+    ORPHAN = "orphan"
+    HOST = "host"
+    WAITING = "waiting"
+    CONFIG = "config"
+    CONFIG_ERROR = "config_error"
+    HOOK_ERROR = "hook_error"
+    OUT_OF_MEMORY = "out_of_memory"
+    DISK_FULL = "disk_full"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float
+    kind: EventKind
+    message: str
+    state: str | None = None
+    node: str | None = None
+    rank: int | None = None
+    host: str | None = None
+
+    def __str__(self) -> str:
+        return f"{time.strftime('%H:%M:%S', time.localtime(self.time))} {self.kind}: {self.message}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, **asdict(self), "kind": self.kind.value}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Event":
+        if stored.get("version") != FORMAT_VERSION:
+            raise ClusterError(f"this release reads events of version {FORMAT_VERSION}, not {stored.get('version')}")
+        known = {item.name: stored[item.name] for item in fields(cls) if item.name in stored}
+        return cls(**{**known, "kind": EventKind(stored["kind"])})

@@ -1,0 +1,58 @@
+"""What the driver hands to agents. All of it is plain JSON."""
+
+from typing import Any, TypedDict
+
+Message = dict[str, Any]
+
+
+class Container(TypedDict):
+    """The memory that a cluster manager grants to one Spark process, in bytes."""
+
+    heap: int
+    overhead: int
+    extra: int  # spark.executor.pyspark.memory
+    setting: str  # the Spark property that raises `overhead`
+    counts_rss: bool  # YARN adds up resident sizes, so shared pages count once per process
+
+
+class Plan(TypedDict):
+    """The same for every node. It holds the secrets, so it travels in the Spark task and never on the link."""
+
+    cluster: str
+    hosts: list[str]
+    port: int
+    secret: str
+    token: str | None
+    lease: float
+    ray_version: str
+    env: dict[str, str]
+    keep_env: list[str]
+    extra_params: dict[str, Any]
+    temp_dir: str | None
+    port_range: tuple[int, int] | None
+    head_port: int | None
+    object_store: int | None
+    memory: int | None
+    heap: int
+    container: Container | None
+    dashboard: bool
+    client_server: bool
+    fast: bool
+    keep_logs: bool
+    pre_hook: Message | None
+    health_check: Message | None
+    hook_timeout: float
+    health_interval: float
+
+
+class Seat(TypedDict, total=False):
+    """What is particular to one node."""
+
+    node: str
+    cores: int
+    gpus: list[str] | None  # None: Spark manages no GPUs here
+    executor_cores: int
+    on_driver: bool
+    parent: tuple[int, int]  # pid and start time of the process whose exit ends the node
+    local_dir: str | None
+    files_dir: str | None

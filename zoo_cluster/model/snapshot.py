@@ -1,0 +1,143 @@
+"""One picture of the cluster. Every view renders this."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .events import Event
+from .states import ClusterState, NodeState
+
+
+@dataclass(frozen=True)
+class Member:
+    rank: int
+    host: str
+    address: str
+    node_id: str  # Ray's, in hex
+
+
+@dataclass(frozen=True)
+class Membership:
+    """Who is in the cluster. `rank` is the caller's own: None on the driver's node and on a draining one."""
+
+    version: int = 0
+    rank: int | None = None
+    members: tuple[Member, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def hosts(self) -> list[str]:
+        return [member.host for member in self.members]
+
+    @property
+    def addresses(self) -> list[str]:
+        return [member.address for member in self.members]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": self.version, "rank": self.rank, "members": [dict(vars(each)) for each in self.members]}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any], own_node_id: str | None = None) -> "Membership":
+        members = tuple(Member(**member) for member in stored["members"])
+        return cls(stored["version"], next((m.rank for m in members if m.node_id == own_node_id), None), members)
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    id: str
+    rank: int | None
+    role: str
+    host: str
+    state: NodeState
+    executor: str | None = None
+    node_ip: str | None = None
+    address: str | None = None
+    ray_node_id: str | None = None
+    agent_pid: int | None = None
+    guard_pid: int | None = None
+    pgid: int | None = None
+    pids: list[int] = field(default_factory=list)
+    restarts: int = 0
+    cpus: float = 0
+    used_cpus: float = 0
+    gpus: list[str] = field(default_factory=list)
+    used_gpus: float = 0
+    memory: int = 0
+    used_memory: int = 0
+    object_store: int = 0
+    used_object_store: int = 0
+    load: list[list[float]] = field(default_factory=list)  # [time, busy cores]
+
+    @property
+    def vacant_cpus(self) -> float:
+        return max(0, self.cpus - self.used_cpus) if self.state == NodeState.RUNNING else 0
+
+    @property
+    def vacant_memory(self) -> int:
+        return max(0, self.memory - self.used_memory)
+
+
+@dataclass(frozen=True)
+class ClientStatus:
+    """One Ray job."""
+
+    job_id: str
+    address: str
+    host: str
+    pid: int
+    script: str
+    actors: int
+    elapsed: float
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    id: str = ""
+    name: str = ""
+    state: ClusterState = ClusterState.STOPPED
+    reason: str = ""
+    address: str | None = None
+    min_nodes: int = 0
+    max_nodes: int = 0
+    uptime: float = 0
+    generation: int = 0  # grows each time that the driver needs a new Ray session
+    slots: str | None = None
+    dashboard_url: str | None = None
+    heartbeat_file: str | None = None
+    isolated: list[str] = field(default_factory=list)
+    membership: Membership = Membership()
+    nodes: list[NodeStatus] = field(default_factory=list)
+    clients: list[ClientStatus] = field(default_factory=list)
+    recent_events: list[Event] = field(default_factory=list)
+
+    @property
+    def used_cpus(self) -> float:
+        return sum(node.used_cpus for node in self.nodes)
+
+    @property
+    def vacant_cpus(self) -> float:
+        return sum(node.vacant_cpus for node in self.nodes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "state": self.state.value,
+            "membership": self.membership.to_dict(),
+            "nodes": [{**asdict(node), "state": node.state.value} for node in self.nodes],
+            "clients": [asdict(client) for client in self.clients],
+            "recent_events": [event.to_dict() for event in self.recent_events],
+        }
+
+    @staticmethod
+    def fields_from(plain: dict[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments for the result of `to_dict()`."""
+        return {
+            **plain,
+            "state": ClusterState(plain["state"]),
+            "membership": Membership.from_dict(plain["membership"]),
+            "nodes": [NodeStatus(**{**node, "state": NodeState(node["state"])}) for node in plain["nodes"]],
+            "clients": [ClientStatus(**client) for client in plain["clients"]],
+            "recent_events": [Event.from_dict(event) for event in plain["recent_events"]],
+        }

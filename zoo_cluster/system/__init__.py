@@ -1,0 +1,1 @@
+"""Linux: processes, sockets, folders and limits. Knows nothing of Ray or Spark."""

@@ -1,0 +1,21 @@
+"""The parent of one Ray worker: when the worker ends, so does all that it started.
+
+It is a subreaper already, and there is one per worker, so it loads as little as it can.
+"""
+
+import os
+
+
+def keep(worker: int) -> None:
+    try:
+        while os.wait()[0] != worker:
+            pass
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return
+    except KeyboardInterrupt:  # the signal that our parent's death sends
+        pass
+    from . import procs
+
+    procs.kill_descendants()
+    procs.reap()

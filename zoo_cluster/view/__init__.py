@@ -1,0 +1,1 @@
+"""Renders snapshots as text, HTML and metrics."""
