@@ -22,6 +22,7 @@ class Plan(TypedDict):
     hosts: list[str]
     port: int
     secret: str
+    shelf_secret: str
     token: str | None
     lease: float
     ray_version: str
@@ -43,6 +44,7 @@ class Plan(TypedDict):
     health_check: Message | None
     hook_timeout: float
     health_interval: float
+    most_nodes: int
 
 
 class Seat(TypedDict, total=False):
@@ -54,5 +56,17 @@ class Seat(TypedDict, total=False):
     executor_cores: int
     on_driver: bool
     parent: tuple[int, int]  # pid and start time of the process whose exit ends the node
+    ip: str
     local_dir: str | None
     files_dir: str | None
+
+
+class Order(TypedDict):
+    """What the driver wants of one agent. It is the whole wish, so a lost or repeated one does no harm."""
+
+    epoch: int  # a new one starts Ray afresh
+    run: bool
+    head: str | None  # the head's address; None: be the head
+    drain: str | None
+    drain_count: int
+    interval: float  # between two reports

@@ -13,7 +13,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-_START = "import marshal,sys;text,*rest=marshal.loads(sys.stdin.buffer.read());exec(text);load(*rest[:3]).main(*rest[::3])"
+_START = "import marshal,sys;text,code,name,x=marshal.loads(sys.stdin.buffer.read());exec(text);start(code,name,x)"
 
 
 def _modules(paths: list[str], prefix: str) -> Iterator[Any]:
@@ -62,7 +62,7 @@ def spawn(packed: bytes, module: str, argument: object, env: Mapping[str, str], 
     The argument goes through a pipe, so that no secret shows in a command line. Raises OSError with what
     the process wrote if it fails before it has detached.
     """
-    payload = marshal.dumps([source(packed, "system.loader"), packed, "zoo_cluster", module, argument])  # type: ignore[list-item]
+    payload = marshal.dumps([source(packed, "system.loader"), packed, module, argument])  # type: ignore[arg-type]
     done = subprocess.run(
         [sys.executable, "-c", _START, title], input=payload, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
     )

@@ -38,3 +38,7 @@ def load(archive: bytes, alias: str, module: str) -> ModuleType:
     if alias not in sys.modules:
         sys.meta_path.insert(0, ArchiveImporter(archive, alias))  # type: ignore[arg-type]
     return importlib.import_module(f"{alias}.{module}")
+
+
+def start(archive: bytes, module: str, argument: object) -> None:
+    load(archive, PACKAGE, module).main(archive, argument)

@@ -172,3 +172,16 @@ class Tree:
         # A process whose parent vanished during the scan may yet be ours.
         self._foreign |= {p.pid for p in table if p.pid not in known and (p.parent in pids or p.parent <= 1)}
         return [proc for proc in ours if proc.running]
+
+
+def owner(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return None
+
+
+def proportional_size(proc: Proc) -> int:
+    """Its memory, with each shared page divided among those that share it. Dearer to read than `rss`."""
+    _, found, rest = read(proc.pid, "smaps_rollup").partition(b"\nPss:")
+    return int(rest.split(None, 1)[0]) * 1024 if found else proc.rss

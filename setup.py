@@ -1,0 +1,36 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+DATA = ["ray[data]", "pyarrow", "pandas"]
+YARN = ["conda-pack", "venv-pack", "setuptools"]
+
+setup(
+    name="zoo_cluster",
+    version=re.search(r'__version__ = "(.*)"', (HERE / "zoo_cluster/__init__.py").read_text())[1],
+    description="Run Ray inside Spark executors",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=["zoo_cluster*"]),
+    package_data={"zoo_cluster": ["py.typed"]},
+    python_requires=">=3.10",
+    install_requires=["ray>=2.47", "pyspark>=3.5", "psutil", "cloudpickle"],
+    extras_require={
+        "data": DATA,
+        "yarn": YARN,
+        "test": [
+            *DATA,
+            *YARN,
+            *("ray[default,train,serve,client]", "pytest", "pytest-timeout", "pytest-xdist", "build", "pex"),
+            *("ipykernel", "nbclient", "prometheus_client", "scikit-learn"),
+        ],
+        "dev": ["ruff", "mypy", "types-psutil", "matplotlib"],
+    },
+    entry_points={
+        "console_scripts": ["zoo-cluster = zoo_cluster.cli:main"],
+        "pytest11": ["zoo_cluster = zoo_cluster.testing"],
+    },
+    classifiers=["Operating System :: POSIX :: Linux", "Framework :: Pytest", "Typing :: Typed"],
+)

@@ -1,0 +1,78 @@
+"""Ray's Python processes, forked from one interpreter that has imported Ray instead of each importing it anew."""
+
+import json
+import os
+import runpy
+import shlex
+import signal
+import socket
+import sys
+from contextlib import suppress
+from importlib import import_module
+
+from ..model.messages import Message
+from ..system import procs
+
+_KEEP = "import sys;sys.path.insert(0,sys.argv[1]);from zoo_cluster.system.keeper import keep;keep(int(sys.argv[2]))"
+_ALSO_NEEDED = ("ray._private.node", "ray._private.parameter", "ray._private.runtime_env.setup_hook", "uvloop")
+_CONTEXT = "--serialized-runtime-env-context="
+
+
+def preload() -> None:
+    """Import Ray, but call nothing of it: a thread or an open channel would not survive the fork."""
+    # Ray's C++ side reads these as it loads. They say: a worker of no job yet, whose raylet lives.
+    early = {"RAY_JOB_ID": "ffffffff", "RAY_RAYLET_PID": str(os.getpid())}
+    os.environ.update(early)
+    try:
+        import_module("ray")
+    finally:
+        for name in early:
+            del os.environ[name]
+    for name in _ALSO_NEEDED:
+        with suppress(ImportError):
+            import_module(name)
+
+
+def reread_environment() -> None:
+    import ray
+
+    if hasattr(ray._raylet.Config, "initialize"):
+        ray._raylet.Config.initialize("")
+
+
+def run(request: Message, link: socket.socket, descriptors: list[int]) -> None:
+    """Become a keeper, with the worker that the raylet asked for as its child."""
+    procs.become_subreaper()
+    keeper, worker = os.getpid(), os.fork()
+    link.close()
+    if worker:
+        procs.signal_on_parent_death(os.getppid(), signal.SIGINT)
+        # A new image, so that the keeper does not hold a second copy of Ray's pages in YARN's count.
+        os.execv(sys.executable, [sys.executable, "-IS", "-c", _KEEP, sys.path[0], str(worker)])
+    procs.signal_on_parent_death(keeper)
+    os.setpgid(0, 0)
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")  # as the raylet does for its own children
+    os.environb.clear()
+    os.environb.update(request["env"])
+    _run_worker(request["argv"])
+
+
+def _run_worker(argv: list[str]) -> None:
+    context = next((json.loads(word[len(_CONTEXT) :]) for word in argv if word.startswith(_CONTEXT)), {})
+    python = context.pop("py_executable", None) or sys.executable
+    if any(context.values()) or python != sys.executable:
+        # A runtime_env can change what the interpreter reads as it starts, so Ray starts a new one.
+        if python == sys.executable:
+            context["py_executable"] = shlex.quote(python)
+            argv = [_CONTEXT + json.dumps(context) if word.startswith(_CONTEXT) else word for word in argv]
+    else:
+        reread_environment()
+        argv = [word for word in argv[1:] if not word.startswith((_CONTEXT, "--language="))]
+        argv = [word for word in argv if word not in ("-s", "-S")]
+    run_script(argv)
+
+
+def run_script(argv: list[str]) -> None:
+    sys.argv = argv
+    runpy.run_path(argv[0], run_name="__main__")
