@@ -25,6 +25,9 @@ class Gcs:
         """The raylet takes no new work, and exits once it is idle. False if Ray refuses."""
         return bool(self._client.drain_node(ray_id, _REASONS[how], "zoo_cluster removes this node", 0)[0])
 
+    def end(self, ray_ids: list[str]) -> None:
+        self._client.drain_nodes([bytes.fromhex(ray_id) for ray_id in ray_ids], _TIMEOUT)
+
     def survey(self) -> Message:
         from ray.core.generated import autoscaler_pb2
 

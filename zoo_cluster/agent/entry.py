@@ -30,4 +30,5 @@ def main(archive: bytes, argument: tuple[Plan, Seat]) -> None:
     for source, target in ((nothing, 0), (output, 1), (output, 2)):
         os.dup2(source, target)
     os.closerange(3, 64)
-    guard(lambda: Supervisor(archive, *argument, home, trouble).run(), home.remove if home else lambda: None)
+    clean_up = home.remove if home else lambda: None
+    guard(lambda: Supervisor(archive, *argument, home, trouble).run(), clean_up, argument[0]["lease"])

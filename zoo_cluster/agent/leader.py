@@ -3,7 +3,6 @@
 import os
 import socket
 import threading
-import time
 import traceback
 
 from ..adapters import ray_fast, ray_public, ray_worker
@@ -79,8 +78,9 @@ class Leader:
         if question["what"] == "drain":
             return gcs.drain(self._ray_id, question["how"])
         if question["what"] == "publish":
-            gcs.publish(question["membership"])
-            return time.time()
+            return gcs.publish(question["membership"])
+        if question["what"] == "end":
+            return gcs.end(question["ray_ids"])
         return gcs.survey()
 
 

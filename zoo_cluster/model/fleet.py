@@ -83,9 +83,11 @@ class Node:
     gone: str | None = None  # why its agent is known to be dead
     reachable: bool = False
     epoch: int = 0  # counts the orders to start Ray
+    joins: str | None = None  # the head's address in this epoch
     up_since: float = 0
     info: Message = field(default_factory=dict)  # what the agent said of itself
     report: Message = field(default_factory=dict)  # the newest report on this epoch
+    load: list[list[float]] = field(default_factory=list)
     failure: str | None = None
     restarts: int = 0
     restart_times: list[float] = field(default_factory=list)
@@ -146,7 +148,9 @@ class Fleet:
     driver: Node | None = None
     switching: Node | None = None
     membership: Membership = field(default_factory=Membership)
+    published: int = 0  # the version of the membership that tasks can read
     ray: RayView | None = None
+    disowned: set[str] = field(default_factory=set)  # Ray's ids of lost nodes, until Ray too calls them dead
 
     session: Session = Session.CLOSED
     session_key: tuple[str, int] | None = None  # the driver's node and epoch that it belongs to
@@ -154,6 +158,7 @@ class Fleet:
     generation: int = 0
 
     requests: dict[str, str | None] = field(default_factory=dict)  # tasks asked of Spark: ticket to executor
+    requested_at: float = 0
     parked: dict[str, float] = field(default_factory=dict)
     launch_after: float = 0
     refusals: int = 0

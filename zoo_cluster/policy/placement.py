@@ -13,6 +13,7 @@ from ..model.fleet import DEPARTING, Executor, Fleet, Node, Offer, Shape
 from ..model.settings import Settings
 
 PARK = 30.0
+STUCK = 8.0
 
 
 @dataclass(frozen=True)
@@ -156,9 +157,17 @@ def launch(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     short = tasks.total() - len(fleet.requests)
     if short > 0 and now >= fleet.launch_after:
         actions.append(do.Launch(list(islice((tasks - Counter(fleet.requests.values())).elements(), short))))
-    elif fleet.requests and not tasks.total():
+    elif fleet.requests and (not tasks.total() or _is_stuck(fleet, now)):
         actions.append(do.Withdraw())
     return actions
+
+
+def _is_stuck(fleet: Fleet, now: float) -> bool:
+    """Spark goes on sending tasks to an executor whose host is dead, until its own timeout."""
+    return now - fleet.requested_at > STUCK and any(
+        executor and (executor not in fleet.allocation.executors or fleet.avoided.get(executor, 0) > now)
+        for executor in fleet.requests.values()
+    )
 
 
 def backoff(failures: int, first: float) -> float:

@@ -1,0 +1,190 @@
+"""The Spark application as its driver sees it: its conf, its executors, and whether it still lives."""
+
+import json
+import os
+import re
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from ..model.errors import ConfigError, StartupError
+from ..model.fleet import Allocation, Executor
+from ..model.messages import Container
+from ..model.units import MIB, parse_spark_size
+from ..system import network
+
+SETTLE = 5.0  # how long to wait for further executors, where nothing tells their number
+_CONNECT = (
+    "This is a Spark Connect session, and zoo_cluster must run in the process that holds the SparkContext: "
+    "the executors call it back. Start a classic session with SparkSession.builder.master(...), without "
+    "remote(...) or SPARK_REMOTE, or send this program with spark-submit."
+)
+
+
+def context_of(given: Any) -> Any:
+    """The SparkContext of what a user passed as `sc`. None stays None."""
+    if type(given).__module__.startswith("pyspark.sql.connect"):
+        raise ConfigError(_CONNECT)
+    context = getattr(given, "sparkContext", given) if type(given).__name__ != "DataFrame" else given
+    if context is not None and not hasattr(context, "_jsc"):
+        raise ConfigError(f"sc must be a SparkContext, a SparkSession or None, not {type(given).__name__}")
+    return context
+
+
+def active_context() -> Any:
+    from pyspark import SparkContext
+
+    remote = sys.modules.get("pyspark.sql.connect.session")
+    if SparkContext._active_spark_context is None and (
+        "SPARK_REMOTE" in os.environ or (remote and remote.SparkSession.getActiveSession())
+    ):
+        raise ConfigError(_CONNECT)
+    return SparkContext._active_spark_context
+
+
+def is_stopped(context: Any) -> bool:
+    try:
+        return context._jsc is None or bool(context._jsc.sc().isStopped())
+    except Exception:
+        return True
+
+
+class SparkApp:
+    def __init__(self, context: Any) -> None:
+        if is_stopped(context):
+            raise StartupError("The SparkContext is stopped. Create a new one, and pass it to RayContext.")
+        self.context, self.jvm, self.scala = context, context._jvm, context._jsc.sc()
+        self.conf = self._read_conf()
+        self.master, self.name = str(context.master), str(context.appName)
+        self.local = self.master == "local" or self.master.startswith("local[")
+        self.dynamic = self._flag("spark.dynamicAllocation.enabled") and not self.local
+        self.managed = self.master.startswith(("yarn", "k8s"))
+        self.hosts: dict[str, str] = {}
+        self._known: dict[str, Executor] = {}
+        self._grew_at, self._granted = time.monotonic() - (time.time() - context.startTime / 1000), 0
+
+    def _read_conf(self) -> dict[str, str]:
+        """In one call: PySpark's getAll makes three for each property."""
+        return dict(json.loads(self.to_json(self.jvm.PythonUtils.toScalaMap({}).__getattr__("$plus$plus")(
+            self.jvm.scala.Predef.wrapRefArray(self.scala.conf().getAll())
+        ))))
+
+    def to_json(self, value: Any) -> str:
+        mapper = self.jvm.com.fasterxml.jackson.databind.ObjectMapper()
+        mapper.registerModule(self.jvm.com.fasterxml.jackson.module.scala.DefaultScalaModule())
+        return str(mapper.writeValueAsString(value))
+
+    def _flag(self, name: str) -> bool:
+        return self.conf.get(name, "").strip().lower() == "true"
+
+    def _number(self, name: str) -> int | None:
+        return int(float(self.conf[name])) if name in self.conf else None
+
+    @property
+    def configured_executors(self) -> int | None:
+        return self._number("spark.executor.instances")
+
+    def driver_ip(self) -> str:
+        return network.own_address(self.conf.get("spark.driver.bindAddress"), *self._driver_names())
+
+    def _driver_names(self) -> list[str]:
+        return [self.conf["spark.driver.host"].strip("[]"), socket.gethostname()]
+
+    def driver_hosts(self) -> list[str]:
+        """Where an executor may find the driver, best first."""
+        if self.local:
+            return ["127.0.0.1"]
+        named = self._driver_names()[0]
+        # A Kubernetes service passes on only Spark's own ports.
+        return list(dict.fromkeys([self.driver_ip(), named]))
+
+    def heap(self, role: str) -> int:
+        return parse_spark_size(self.conf.get(f"spark.{'driver' if self.local else role}.memory", "1g"))
+
+    def container(self, role: str) -> Container | None:
+        in_cluster = self.conf.get("spark.submit.deployMode") == "cluster" or self._flag("spark.kubernetes.submitInDriver")
+        if not self.managed or (role == "driver" and not in_cluster):
+            return None
+        conf, heap, yarn = self.conf, self.heap(role), self.master.startswith("yarn")
+        factor = conf.get(f"spark.{role}.memoryOverheadFactor") or (
+            "0.1" if yarn else conf.get("spark.kubernetes.memoryOverheadFactor", "0.1")
+        )
+        least = parse_spark_size(conf.get(f"spark.{role}.minMemoryOverhead", "384m"))
+        setting = f"spark.{role}.memoryOverhead"
+        given = conf.get(setting) or conf.get(f"spark.yarn.{role}.memoryOverhead")
+        overhead = parse_spark_size(given) if given else max(least, int(heap * float(factor)) // MIB * MIB)
+        is_python = self._flag("spark.yarn.isPython") or conf.get("spark.kubernetes.resource.type") == "python"
+        extra = parse_spark_size(conf.get(f"spark.{role}.pyspark.memory", "0")) if is_python else 0
+        return Container(heap=heap, overhead=overhead, extra=extra, setting=setting, counts_rss=yarn)
+
+    def allocation(self) -> Allocation:
+        """Raises if the application has ended."""
+        if self.context._jsc is None or self.scala.isStopped():
+            raise StartupError("the SparkContext was stopped")
+        task_cpus = self._number("spark.task.cpus") or 1
+        if self.local:
+            gpus = self.context.resources.get("gpu")
+            threads = re.match(r"local\[\s*(\d+)", self.master)
+            cores = int(threads[1]) if threads else 1 if self.master == "local" else self.scala.schedulerBackend().totalCores()
+            only = Executor("driver", socket.gethostname(), cores, tuple(gpus.addresses) if gpus else ())
+            return Allocation({"driver": only}, True, False, 1, 1, cores, len(only.gpus), task_cpus)
+        executors = self._executors()
+        cores = self._number("spark.executor.cores") or max((e.cores for e in executors.values()), default=None)
+        cores = cores or (1 if self.managed else None)
+        gpus = self._number("spark.executor.resource.gpu.amount") or 0
+        return Allocation(executors, False, self.dynamic, *self._counts(executors), cores, gpus, task_cpus)
+
+    def _executors(self) -> dict[str, Executor]:
+        backend = self.scala.schedulerBackend()
+        names = [name for name in backend.getExecutorIds().mkString(",").split(",") if name]
+        if not self._known.keys() >= set(names):
+            for summary in json.loads(self.to_json(self.scala.statusStore().executorList(True))):
+                name, gpus = summary["id"], summary["resources"].get("gpu", {}).get("addresses", ())
+                if name not in self._known and summary["totalCores"] and summary["hostPort"]:
+                    self.hosts[name] = summary["hostPort"].rpartition(":")[0]
+                    self._known[name] = Executor(name, self.hosts[name], summary["totalCores"], tuple(gpus))
+                    self._grew_at = time.monotonic()
+        leaving = backend.executorsPendingDecommission().keySet().mkString(",").split(",")
+        found = (self._known[name] for name in sorted(names, key=lambda n: (len(n), n)) if name in self._known)
+        return {e.id: Executor(e.id, e.host, e.cores, e.gpus, e.id in leaving) for e in found}
+
+    def _counts(self, executors: dict[str, Executor]) -> tuple[int | None, int | None]:
+        """How many executors the application should have, and how many it can ever have."""
+        if self.dynamic:
+            return self._number("spark.dynamicAllocation.minExecutors") or 0, self._number("spark.dynamicAllocation.maxExecutors")
+        if self.managed:
+            count = max(self.configured_executors or 2, len(executors))
+            return count, count
+        if not self._granted:
+            self._granted = self._ask_master() or (len(executors) if time.monotonic() - self._grew_at > SETTLE else 0)
+        cap, each = self._number("spark.cores.max"), self._number("spark.executor.cores")
+        if cap and each and cap // each <= len(executors):
+            return len(executors), len(executors)
+        if not self._granted or not executors:
+            return None, None
+        if len(executors) < self._granted and time.monotonic() - self._grew_at < 4 * SETTLE and not self._sized:
+            return None, None  # their cores are known only once they have registered
+        self._sized = True
+        return max(self._granted, len(executors)), max(self._granted, len(executors), (cap or 0) // (each or 10**9))
+
+    _sized = False
+
+    def _ask_master(self) -> int:
+        """The executors that a standalone master has granted, or 0 if it does not say."""
+        with suppress(Exception):
+            jvm = self.jvm
+            spark = jvm.org.apache.spark
+            address = spark.rpc.RpcAddress.fromSparkURL(self.master.split(",")[0])
+            master = self.scala.env().rpcEnv().setupEndpointRef(address, "Master")
+            request = getattr(getattr(spark.deploy, "DeployMessages$RequestMasterState$"), "MODULE$")
+            timeout = spark.rpc.RpcTimeout(jvm.scala.concurrent.duration.Duration.apply("2s"), "zoo_cluster")
+            for app in master.askSync(request, timeout, any_class(jvm)).activeApps():
+                if app.id() == self.context.applicationId:
+                    return int(app.executors().size())
+        return 0
+
+
+def any_class(jvm: Any) -> Any:
+    return getattr(getattr(jvm.scala.reflect, "ClassTag$"), "MODULE$").AnyRef()

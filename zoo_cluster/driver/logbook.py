@@ -1,0 +1,90 @@
+"""The nodes' logs as the driver keeps them: the last words in memory, and copies under log_dir."""
+
+import os
+import re
+from collections.abc import Callable
+
+from ..model.fleet import Node
+
+FILE_LIMIT, NODE_LIMIT = 32 * 2**10, 192 * 2**10
+FORMER_NODES = 64
+Files = dict[str, str]
+
+
+class NodeLogs(str):
+    """A node's logs as one text. `files` maps each file's name to its part."""
+
+    files: Files
+
+    def __new__(cls, files: Files) -> "NodeLogs":
+        logs = super().__new__(cls, "".join(f"==> {name} <==\n{text.rstrip()}\n\n" for name, text in files.items()))
+        logs.files = files
+        return logs
+
+    def __getnewargs__(self) -> tuple[Files]:  # type: ignore[override]
+        return (self.files,)
+
+
+class Logbook:
+    def __init__(self, folder: str | None, on_error: Callable[[OSError], None]) -> None:
+        self._folder, self._on_error = folder, on_error
+        self._kept: dict[str, tuple[Node, Files]] = {}
+        self._failures: dict[int | str | None, Files] = {}  # by rank
+        self._former: list[str] = []
+
+    def add(self, node: Node, files: Files, *, whole: bool) -> None:
+        kept = self._kept.setdefault(node.id, (node, {}))[1]
+        for name, text in reversed(files.items()):
+            kept[name] = (("" if whole else kept.pop(name, "")) + text)[-FILE_LIMIT:]
+            kept[name] = kept.pop(name)  # the newest and the most telling come last, and stay longest
+        while sum(map(len, kept.values())) > NODE_LIMIT:
+            del kept[next(iter(kept))]
+        if whole:
+            self._write(node, files)
+
+    def kept(self, node: Node) -> Files:
+        return dict(reversed(self._kept.get(node.id, (node, {}))[1].items()))
+
+    def note_failure(self, node: Node) -> None:
+        self._failures[_key(node)] = self.kept(node)
+
+    def note_end(self, node: Node) -> None:
+        self._kept[node.id] = self._kept.pop(node.id, (node, {}))
+        if node.id not in self._former:
+            self._former.append(node.id)
+        if len(self._former) > FORMER_NODES:
+            self._kept.pop(self._former.pop(0), None)
+        if self._folder and not os.path.isdir(self._place(node)):
+            self._write(node, self.kept(node))
+
+    def find(self, rank: int | str, *, previous: bool) -> Files | None:
+        """By rank, "driver" or node id: the newest node that had it."""
+        if previous:
+            return self._failures.get(rank)
+        found = [node for node, _ in self._kept.values() if rank in (_key(node), node.id)]
+        return self.kept(found[-1]) if found else None
+
+    def _place(self, node: Node) -> str:
+        return os.path.join(self._folder or "", f"node-{_key(node)}-{node.id}", f"start-{node.epoch}")
+
+    def _write(self, node: Node, files: Files) -> None:
+        if self._folder is None:
+            return
+        try:
+            os.makedirs(place := self._place(node), 0o700, exist_ok=True)
+            for name, text in files.items():
+                with open(os.path.join(place, re.sub(r"[^\w.-]", "_", name)), "w", encoding="utf-8") as file:
+                    file.write(text)
+        except OSError as error:
+            self._on_error(error)
+
+
+def _key(node: Node) -> int | str | None:
+    return "driver" if node.executor is None else node.last_rank if node.rank is None else node.rank
+
+
+def last_words(files: Files, lines: int = 15) -> str:
+    """The end of a node's output, and of what Ray's daemons said of their errors."""
+    chosen = {name: text for name, text in files.items() if name == "node.log" or name in ("raylet.err", "gcs_server.err")}
+    ends = [f"  {name}| {line[:400]}" for name, text in chosen.items() for line in text.splitlines()[-lines:] if line]
+    return "\n".join(ends)
