@@ -12,6 +12,14 @@ _DEAD = 2
 _REASONS = {"idle": 1, "force": 2}
 
 
+def read_membership() -> tuple[Message, str] | None:
+    """In a connected process: what was last published, and the id of the caller's node."""
+    import ray
+
+    stored = ray._private.worker.global_worker.gcs_client.internal_kv_get(KEY, NAMESPACE, 30)
+    return (json.loads(stored), ray.get_runtime_context().get_node_id()) if stored else None
+
+
 class Gcs:
     def __init__(self, address: str) -> None:
         import ray
@@ -81,7 +89,9 @@ def _node(node: Any) -> Message:
 
 
 def _group(gang: Any) -> Message:
-    requests = list(gang.requests) or [each for choice in gang.bundle_selectors[:1] for each in choice.resource_requests]
+    requests = list(gang.requests) or [
+        each for choice in gang.bundle_selectors[:1] for each in choice.resource_requests
+    ]
     bundles = [dict(request.resources_bundle) for request in requests]
     rules = [rule for request in requests for rule in request.placement_constraints]
     if any(rule.HasField("affinity") for rule in rules):  # STRICT_PACK: all on one node

@@ -20,7 +20,9 @@ def start_on_demand(listener: socket.socket, fork_server: str, command: list[str
     waiting = select.poll()
     waiting.register(listener, select.POLLIN)
     while waiting.poll():
-        link = fork_client.ask(fork_server, {"job": "adapters.ray_runtime_env", "argv": argv}, [1, 2, listener.fileno()])
+        link = fork_client.ask(
+            fork_server, {"job": "adapters.ray_runtime_env", "argv": argv}, [1, 2, listener.fileno()]
+        )
         link.recv(1)  # returns when the agent has died
         link.close()
         time.sleep(0.5)

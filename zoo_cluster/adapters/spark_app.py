@@ -1,12 +1,12 @@
 """The Spark application as its driver sees it: its conf, its executors, and whether it still lives."""
 
-import json
 import os
 import re
 import socket
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ..model.errors import ConfigError, StartupError
@@ -16,6 +16,7 @@ from ..model.units import MIB, parse_spark_size
 from ..system import network
 
 SETTLE = 5.0  # how long to wait for further executors, where nothing tells their number
+_DYNAMIC = "spark.dynamicAllocation"
 _CONNECT = (
     "This is a Spark Connect session, and zoo_cluster must run in the process that holds the SparkContext: "
     "the executors call it back. Start a classic session with SparkSession.builder.master(...), without "
@@ -27,7 +28,7 @@ def context_of(given: Any) -> Any:
     """The SparkContext of what a user passed as `sc`. None stays None."""
     if type(given).__module__.startswith("pyspark.sql.connect"):
         raise ConfigError(_CONNECT)
-    context = getattr(given, "sparkContext", given) if type(given).__name__ != "DataFrame" else given
+    context = getattr(given, "sparkContext", given)
     if context is not None and not hasattr(context, "_jsc"):
         raise ConfigError(f"sc must be a SparkContext, a SparkSession or None, not {type(given).__name__}")
     return context
@@ -44,6 +45,19 @@ def active_context() -> Any:
     return SparkContext._active_spark_context
 
 
+def files_folder(context: Any) -> str | None:
+    """Where this process finds what `--files` shipped."""
+    if context is None or is_stopped(context):
+        return None
+    from pyspark import SparkFiles
+
+    return str(SparkFiles.getRootDirectory())
+
+
+def is_local_master(master: str) -> bool:
+    return master == "local" or master.startswith("local[")
+
+
 def is_stopped(context: Any) -> bool:
     try:
         return context._jsc is None or bool(context._jsc.sc().isStopped())
@@ -56,25 +70,15 @@ class SparkApp:
         if is_stopped(context):
             raise StartupError("The SparkContext is stopped. Create a new one, and pass it to RayContext.")
         self.context, self.jvm, self.scala = context, context._jvm, context._jsc.sc()
-        self.conf = self._read_conf()
+        self.conf = dict(context._conf.getAll())
         self.master, self.name = str(context.master), str(context.appName)
-        self.local = self.master == "local" or self.master.startswith("local[")
+        self.local = is_local_master(self.master)
         self.dynamic = self._flag("spark.dynamicAllocation.enabled") and not self.local
         self.managed = self.master.startswith(("yarn", "k8s"))
         self.hosts: dict[str, str] = {}
         self._known: dict[str, Executor] = {}
-        self._grew_at, self._granted = time.monotonic() - (time.time() - context.startTime / 1000), 0
-
-    def _read_conf(self) -> dict[str, str]:
-        """In one call: PySpark's getAll makes three for each property."""
-        return dict(json.loads(self.to_json(self.jvm.PythonUtils.toScalaMap({}).__getattr__("$plus$plus")(
-            self.jvm.scala.Predef.wrapRefArray(self.scala.conf().getAll())
-        ))))
-
-    def to_json(self, value: Any) -> str:
-        mapper = self.jvm.com.fasterxml.jackson.databind.ObjectMapper()
-        mapper.registerModule(self.jvm.com.fasterxml.jackson.module.scala.DefaultScalaModule())
-        return str(mapper.writeValueAsString(value))
+        self._grew_at = time.monotonic()
+        self._standalone: tuple[int, int] | None = None
 
     def _flag(self, name: str) -> bool:
         return self.conf.get(name, "").strip().lower() == "true"
@@ -104,7 +108,9 @@ class SparkApp:
         return parse_spark_size(self.conf.get(f"spark.{'driver' if self.local else role}.memory", "1g"))
 
     def container(self, role: str) -> Container | None:
-        in_cluster = self.conf.get("spark.submit.deployMode") == "cluster" or self._flag("spark.kubernetes.submitInDriver")
+        in_cluster = self.conf.get("spark.submit.deployMode") == "cluster" or self._flag(
+            "spark.kubernetes.submitInDriver"
+        )
         if not self.managed or (role == "driver" and not in_cluster):
             return None
         conf, heap, yarn = self.conf, self.heap(role), self.master.startswith("yarn")
@@ -127,7 +133,13 @@ class SparkApp:
         if self.local:
             gpus = self.context.resources.get("gpu")
             threads = re.match(r"local\[\s*(\d+)", self.master)
-            cores = int(threads[1]) if threads else 1 if self.master == "local" else self.scala.schedulerBackend().totalCores()
+            cores = (
+                int(threads[1])
+                if threads
+                else 1
+                if self.master == "local"
+                else self.scala.schedulerBackend().totalCores()
+            )
             only = Executor("driver", socket.gethostname(), cores, tuple(gpus.addresses) if gpus else ())
             return Allocation({"driver": only}, True, False, 1, 1, cores, len(only.gpus), task_cpus)
         executors = self._executors()
@@ -139,51 +151,59 @@ class SparkApp:
     def _executors(self) -> dict[str, Executor]:
         backend = self.scala.schedulerBackend()
         names = [name for name in backend.getExecutorIds().mkString(",").split(",") if name]
-        if not self._known.keys() >= set(names):
-            for summary in json.loads(self.to_json(self.scala.statusStore().executorList(True))):
-                name, gpus = summary["id"], summary["resources"].get("gpu", {}).get("addresses", ())
-                if name not in self._known and summary["totalCores"] and summary["hostPort"]:
-                    self.hosts[name] = summary["hostPort"].rpartition(":")[0]
-                    self._known[name] = Executor(name, self.hosts[name], summary["totalCores"], tuple(gpus))
-                    self._grew_at = time.monotonic()
+        for name in set(names) - self._known.keys():
+            with suppress(Exception):  # the status store hears of an executor a moment later
+                self._known[name] = self._describe(name)
+                self._grew_at = time.monotonic()
         leaving = backend.executorsPendingDecommission().keySet().mkString(",").split(",")
         found = (self._known[name] for name in sorted(names, key=lambda n: (len(n), n)) if name in self._known)
-        return {e.id: Executor(e.id, e.host, e.cores, e.gpus, e.id in leaving) for e in found}
+        return {each.id: replace(each, decommissioning=each.id in leaving) for each in found}
+
+    def _describe(self, name: str) -> Executor:
+        summary = self.scala.statusStore().executorSummary(name)
+        host, cores, gpus = summary.hostPort().rpartition(":")[0], summary.totalCores(), summary.resources().get("gpu")
+        if not host or not cores:
+            raise LookupError(name)
+        self.hosts[name] = host
+        return Executor(name, host, cores, tuple(gpus.get().addresses()) if gpus.isDefined() else ())
 
     def _counts(self, executors: dict[str, Executor]) -> tuple[int | None, int | None]:
         """How many executors the application should have, and how many it can ever have."""
         if self.dynamic:
-            return self._number("spark.dynamicAllocation.minExecutors") or 0, self._number("spark.dynamicAllocation.maxExecutors")
+            return self._number(f"{_DYNAMIC}.minExecutors") or 0, self._number(f"{_DYNAMIC}.maxExecutors")
         if self.managed:
             count = max(self.configured_executors or 2, len(executors))
             return count, count
-        if not self._granted:
-            self._granted = self._ask_master() or (len(executors) if time.monotonic() - self._grew_at > SETTLE else 0)
+        self._standalone = self._standalone or (self._standalone_counts(executors) if executors else None)
+        return (self._standalone[0], max(self._standalone[1], len(executors))) if self._standalone else (None, None)
+
+    def _standalone_counts(self, executors: dict[str, Executor]) -> tuple[int, int] | None:
+        """Its conf need not tell: a standalone master hands out whatever is free."""
         cap, each = self._number("spark.cores.max"), self._number("spark.executor.cores")
-        if cap and each and cap // each <= len(executors):
-            return len(executors), len(executors)
-        if not self._granted or not executors:
-            return None, None
-        if len(executors) < self._granted and time.monotonic() - self._grew_at < 4 * SETTLE and not self._sized:
-            return None, None  # their cores are known only once they have registered
-        self._sized = True
-        return max(self._granted, len(executors)), max(self._granted, len(executors), (cap or 0) // (each or 10**9))
+        count, cores = len(executors), sum(executor.cores for executor in executors.values())
+        quiet = time.monotonic() - self._grew_at
+        if cap and cores + (each or 1) > cap:
+            return count, count
+        if (told := self._ask_master()) is None:
+            return (count, count) if quiet > SETTLE else None
+        granted, workers = told
+        if cores < granted and quiet < 6 * SETTLE:
+            return None
+        most = sum(size // each for size in workers) if each else len(workers)
+        return count, max(count, min(most, cap // (each or 1)) if cap else most)
 
-    _sized = False
-
-    def _ask_master(self) -> int:
-        """The executors that a standalone master has granted, or 0 if it does not say."""
+    def _ask_master(self) -> tuple[int, list[int]] | None:
+        """The cores that it has granted, and those of each worker."""
         with suppress(Exception):
-            jvm = self.jvm
-            spark = jvm.org.apache.spark
+            jvm, spark = self.jvm, self.jvm.org.apache.spark
             address = spark.rpc.RpcAddress.fromSparkURL(self.master.split(",")[0])
-            master = self.scala.env().rpcEnv().setupEndpointRef(address, "Master")
+            master = self.scala.schedulerBackend().rpcEnv().setupEndpointRef(address, "Master")
             request = getattr(getattr(spark.deploy, "DeployMessages$RequestMasterState$"), "MODULE$")
             timeout = spark.rpc.RpcTimeout(jvm.scala.concurrent.duration.Duration.apply("2s"), "zoo_cluster")
-            for app in master.askSync(request, timeout, any_class(jvm)).activeApps():
-                if app.id() == self.context.applicationId:
-                    return int(app.executors().size())
-        return 0
+            state, ours = master.askSync(request, timeout, any_class(jvm)), self.context.applicationId
+            granted = next(app.coresGranted() for app in state.activeApps() if app.id() == ours)
+            return granted, [worker.cores() for worker in state.workers() if worker.isAlive()]
+        return None
 
 
 def any_class(jvm: Any) -> Any:

@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 
-from ..model.errors import StartupError
+from ..model.errors import ConfigError, StartupError
 
 SUPPORTED = {"Ray": ((2, 47), (2, 61)), "Spark": ((3, 5), (4, 3)), "Python": ((3, 10), (3, 13))}
 TOKENS_SINCE = (2, 52)
@@ -49,3 +49,11 @@ def check_driver(spark_version: str) -> str:
     check("Spark", spark_version)
     check("Python", sys.version.split()[0])
     return version
+
+
+def check_dashboard() -> None:
+    missing = [
+        name for name in ("aiohttp", "aiohttp_cors", "grpc", "prometheus_client") if not importlib.util.find_spec(name)
+    ]
+    if missing:
+        raise ConfigError(f"include_webui needs Ray's dashboard. Run `pip install 'ray[default]=={ray_version()}'`.")

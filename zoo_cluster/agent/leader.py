@@ -41,7 +41,9 @@ class Leader:
         ray_worker.reread_environment()
         fast = request["fast"] and ray_fast.usable()
         if fast:
-            ray_fast.start(request["options"], request["home"], request["dashboard"], lambda m: self._agent.send(mark=m))
+            ray_fast.start(
+                request["options"], request["home"], request["dashboard"], lambda m: self._agent.send(mark=m)
+            )
         else:
             ray_public.start(request["options"])
         daemons = {p.pid: DAEMONS[p.name] for p in procs.scan() if p.parent == os.getpid() and p.name in DAEMONS}

@@ -56,11 +56,7 @@ def _offer(archive: bytes, plan: Plan, ticket: str, channel: Channel) -> None:
             seat["local_dir"], seat["files_dir"] = here.local_dir, here.files_dir
             route: Plan = {**plan, "hosts": [channel.socket.getpeername()[0]]}
             try:
-                start_agent(archive, route, seat, spark_executor.environment(plan["keep_env"]))
+                bundle.spawn_agent(archive, route, seat, spark_executor.environment(plan["keep_env"]))
                 channel.send({"type": "spawned"})
             except OSError as error:
                 channel.send({"type": "spawned", "error": f"its agent did not start: {error}"})
-
-
-def start_agent(archive: bytes, plan: Plan, seat: Seat, env: dict[str, str]) -> None:
-    bundle.spawn(archive, "agent.entry", (dict(plan), dict(seat)), env, f"zoo_cluster-agent {seat['node']}")

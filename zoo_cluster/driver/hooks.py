@@ -54,7 +54,9 @@ class DriverHooks:
             try:
                 if callable(hook):
                     hook(status)
-                elif (ended := command.run(hook, None, settings.hook_timeout, json.dumps(status.to_dict()).encode())).code:
+                elif (
+                    ended := command.run(hook, None, settings.hook_timeout, json.dumps(status.to_dict()).encode())
+                ).code:
                     error = f"the command {procs.describe_exit(ended.code)}: {ended.err[-500:].strip()}"
             except BaseException as raised:
                 error = f"{type(raised).__name__}: {raised}"

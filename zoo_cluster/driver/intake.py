@@ -71,6 +71,10 @@ class Intake:
         elif error:
             ledger.count_bootstrap_failure(error)
 
+    def job_ended(self, tickets: set[str], error: str | None) -> None:
+        for index, ticket in enumerate(tickets & self._fleet.requests.keys()):
+            self.task_ended(ticket, None if index else error)
+
     def greeted(self, node_id: str, info: Message, report: Message) -> Node | None:
         """None for an agent that is not ours any more."""
         ledger, node = self._ledger, self._fleet.nodes.get(node_id)

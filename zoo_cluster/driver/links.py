@@ -142,7 +142,9 @@ class Agents:
             self._unreachable(node, str(error.strerror))
             return
         self._probes[link] = node, self._ledger.now + PROBE
-        self._loop.watch(link, lambda: self._probed(link, link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)), write=True)
+        self._loop.watch(
+            link, lambda: self._probed(link, link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)), write=True
+        )
 
     def _probed(self, link: socket.socket, code: int | None) -> None:
         node = self._probes.pop(link)[0]

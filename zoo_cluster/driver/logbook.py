@@ -31,6 +31,7 @@ class Logbook:
         self._kept: dict[str, tuple[Node, Files]] = {}
         self._failures: dict[int | str | None, Files] = {}  # by rank
         self._former: list[str] = []
+        self._last_failed: Node | None = None
 
     def add(self, node: Node, files: Files, *, whole: bool) -> None:
         kept = self._kept.setdefault(node.id, (node, {}))[1]
@@ -47,6 +48,10 @@ class Logbook:
 
     def note_failure(self, node: Node) -> None:
         self._failures[_key(node)] = self.kept(node)
+        self._last_failed = node
+
+    def last_failure(self) -> Files:
+        return self.kept(self._last_failed) if self._last_failed else {}
 
     def note_end(self, node: Node) -> None:
         self._kept[node.id] = self._kept.pop(node.id, (node, {}))
@@ -85,6 +90,8 @@ def _key(node: Node) -> int | str | None:
 
 def last_words(files: Files, lines: int = 15) -> str:
     """The end of a node's output, and of what Ray's daemons said of their errors."""
-    chosen = {name: text for name, text in files.items() if name == "node.log" or name in ("raylet.err", "gcs_server.err")}
+    chosen = {
+        name: text for name, text in files.items() if name == "node.log" or name in ("raylet.err", "gcs_server.err")
+    }
     ends = [f"  {name}| {line[:400]}" for name, text in chosen.items() for line in text.splitlines()[-lines:] if line]
     return "\n".join(ends)

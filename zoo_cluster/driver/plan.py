@@ -45,5 +45,9 @@ def draw(settings: Settings, app: SparkApp, ray_version: str, token: str | None,
 
 
 def for_driver_node(plan: Plan, app: SparkApp, ip: str) -> Plan:
-    own = {"hosts": ["127.0.0.1" if app.local else ip], "heap": app.heap("driver"), "container": app.container("driver")}
+    own = {
+        "hosts": ["127.0.0.1" if app.local else ip],
+        "heap": app.heap("driver"),
+        "container": app.container("driver"),
+    }
     return {**plan, **own, "pre_hook": None, "health_check": None, "keep_env": ["OMP_NUM_THREADS"]}  # type: ignore[typeddict-item]

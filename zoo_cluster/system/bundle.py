@@ -13,6 +13,8 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ..model.messages import Plan, Seat
+
 _START = "import marshal,sys;text,code,name,x=marshal.loads(sys.stdin.buffer.read());exec(text);start(code,name,x)"
 
 
@@ -56,15 +58,14 @@ def portable(module: str, function: str, *bound: object) -> Callable[..., Any]:
     return call
 
 
-def spawn(packed: bytes, module: str, argument: object, env: Mapping[str, str], title: str) -> None:
-    """Call `module.main(archive, argument)` in a new interpreter, which is expected to detach itself.
+def spawn_agent(packed: bytes, plan: Plan, seat: Seat, env: Mapping[str, str]) -> None:
+    """Start an agent in a new interpreter, which detaches itself.
 
-    The argument goes through a pipe, so that no secret shows in a command line. Raises OSError with what
+    The plan goes through a pipe, so that no secret shows in a command line. Raises OSError with what
     the process wrote if it fails before it has detached.
     """
-    payload = marshal.dumps([source(packed, "system.loader"), packed, module, argument])  # type: ignore[arg-type]
-    done = subprocess.run(
-        [sys.executable, "-c", _START, title], input=payload, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-    )
+    payload = marshal.dumps([source(packed, "system.loader"), packed, "agent.entry", (dict(plan), dict(seat))])  # type: ignore[arg-type]
+    command = [sys.executable, "-c", _START, f"zoo_cluster-agent {seat['node']}"]
+    done = subprocess.run(command, input=payload, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
     if done.returncode:
         raise OSError(f"{sys.executable} exited with status {done.returncode}: {os.fsdecode(done.stderr)[-2000:]}")

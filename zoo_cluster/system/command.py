@@ -30,7 +30,9 @@ class Outcome(NamedTuple):
     origin: Origin
 
 
-def run(command: str | Sequence[str], env: Mapping[str, str] | None, timeout: float | None, feed: bytes = b"") -> Outcome:
+def run(
+    command: str | Sequence[str], env: Mapping[str, str] | None, timeout: float | None, feed: bytes = b""
+) -> Outcome:
     # Files, not pipes: a background child can write on after we have gone, and no SIGPIPE kills it.
     marker = os.urandom(8).hex()
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err, tempfile.TemporaryFile() as given:

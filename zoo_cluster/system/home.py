@@ -140,7 +140,9 @@ def sweep() -> Swept:
                 if time.time() - os.stat(path).st_mtime > 60:
                     os.rmdir(path)  # only if empty: its maker died before the first write
             continue
-        rebooted = record["host"].split("/")[0] == here.split("/")[0] and record["host"].split("/")[1] != here.split("/")[1]
+        rebooted = (
+            record["host"].split("/")[0] == here.split("/")[0] and record["host"].split("/")[1] != here.split("/")[1]
+        )
         if record["host"] == here and not any(procs.is_alive(*owner) for owner in record["owners"]):
             swept.processes.extend(_kill_leftovers(path, {(pid, start) for pid, start in record["processes"]}))
         elif not rebooted:

@@ -48,7 +48,9 @@ def look_up(pid: int) -> Proc | None:
     if len(f) < 22:
         return None
     name, cpu = before.partition(b"(")[2].decode(errors="replace"), (int(f[11]) + int(f[12])) / TICKS
-    return Proc(pid, name, f[0].decode(), int(f[1]), int(f[2]), int(f[3]), int(f[19]), cpu, int(f[21]) * PAGE, int(f[17]))
+    return Proc(
+        pid, name, f[0].decode(), int(f[1]), int(f[2]), int(f[3]), int(f[19]), cpu, int(f[21]) * PAGE, int(f[17])
+    )
 
 
 def identity(pid: int) -> tuple[int, int]:

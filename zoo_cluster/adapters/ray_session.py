@@ -1,0 +1,182 @@
+"""This process's connection to Ray: pinned to one raylet, and able to outlive the head."""
+
+import faulthandler
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+from ..system.exit_hooks import keeping_sigterm
+
+_BLOCKING_CALLS = {"get_objects", "wait", "_next_sync", "put_object", "invocation", "_remote", "_actor_method_call"}
+_last_job = 0
+
+
+class Door(NamedTuple):
+    """The raylet that a driver connects to."""
+
+    head: str
+    ip: str
+    temp_dir: str
+    node_id: str
+
+
+def is_connected() -> bool:
+    ray = sys.modules.get("ray")
+    return ray is not None and hasattr(ray, "is_initialized") and bool(ray.is_initialized())
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    earlier = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, earlier)
+
+
+@contextmanager
+def pinned(door: Door) -> Iterator[None]:
+    """Ray would take any raylet of this host, the head's first, and that one may be restarted under the driver."""
+    from ray._private import services
+
+    if hasattr(services, "find_node_ids"):
+        with _replaced(services, "find_node_ids", lambda: {door.node_id}):
+            yield
+    else:
+        find = lambda address, *_, **__: services.get_node(address, door.node_id)  # noqa: E731
+        with _replaced(services, "get_node_to_connect_for_driver", find):
+            yield
+
+
+def connect(door: Door, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    import ray
+
+    next_job_id = ray._private.state.next_job_id
+
+    def unused_job_id() -> Any:
+        # Ids of objects derive from the job's. A reference from an earlier session must not name a new object.
+        global _last_job
+        while (job := next_job_id()).int() <= _last_job:
+            pass
+        _last_job = job.int()
+        return job
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO and "SIGTERM handler" not in str(record.msg)
+
+    config = keywords.get("job_config") or ray.job_config.JobConfig()
+    config.set_metadata("zoo_cluster_script", script_path())
+    ours = {"address": door.head, "_node_ip_address": door.ip, "_temp_dir": door.temp_dir, "job_config": config}
+    with ExitStack() as stack:
+        if not faulthandler.is_enabled() and not _has_descriptor(sys.stderr):
+            stack.enter_context(_replaced(faulthandler, "enable", lambda *_, **__: None))
+        logger = logging.getLogger("ray._private.worker")
+        logger.addFilter(is_news)
+        stack.callback(logger.removeFilter, is_news)
+        stack.enter_context(keeping_sigterm())
+        stack.enter_context(pinned(door))
+        stack.enter_context(_replaced(ray._private.state, "next_job_id", unused_job_id))
+        try:
+            context = ray.init(**{"namespace": "az", **keywords, **ours})
+        except BaseException:
+            with suppress(Exception):
+                ray.shutdown()
+            raise
+    return {**context.address_info, "redis_address": door.head}
+
+
+def _has_descriptor(stream: Any) -> bool:
+    try:
+        return bool(stream.fileno() >= 0)
+    except Exception:
+        return False
+
+
+def script_path() -> str:
+    path = getattr(sys.modules.get("__main__"), "__file__", None)
+    return os.path.abspath(path) if path else os.environ.get("JPY_SESSION_NAME", "(interactive)")
+
+
+def disconnect() -> None:
+    if is_connected():
+        with keeping_sigterm():
+            sys.modules["ray"].shutdown()
+
+
+def run_a_task_on(node_ids: list[str], timeout: float) -> None:
+    """Leaves a warm worker on each node, too."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    @ray.remote(num_cpus=0, max_retries=0)
+    def zoo_cluster_ready():  # type: ignore[no-untyped-def]
+        return None
+
+    on_each = [NodeAffinitySchedulingStrategy(node_id, soft=False) for node_id in node_ids]
+    ray.get([zoo_cluster_ready.options(scheduling_strategy=place).remote() for place in on_each], timeout=timeout)
+
+
+def threads_in_ray() -> set[int]:
+    """Those that are inside Ray's native code, which must not be shut down under them."""
+    folder = os.path.dirname(sys.modules["ray"].__file__ or "")
+    return {
+        thread
+        for thread, frame in sys._current_frames().items()
+        if frame.f_code.co_name in _BLOCKING_CALLS and frame.f_code.co_filename.startswith(folder)
+    }
+
+
+class _Finalizing:
+    """Stands in for `sys` in Ray's native module, which lets go of a blocked call when Python is exiting."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys, name)
+
+    def is_finalizing(self) -> bool:
+        return True
+
+
+def unblock(error: Callable[[], BaseException], patience: float, spared: int | None = None) -> bool:
+    """Make blocked Ray calls raise. Returns whether no thread is left inside one."""
+    raylet = sys.modules["ray._raylet"]
+
+    def raise_ours(*_: object, **__: object) -> None:
+        raise error()
+
+    if threads_in_ray() - {spared} and hasattr(raylet, "raise_sys_exit_with_custom_error_message"):
+        deadline = time.monotonic() + patience
+        with (
+            _replaced(raylet, "raise_sys_exit_with_custom_error_message", raise_ours),
+            _replaced(raylet, "sys", _Finalizing()),
+        ):
+            while threads_in_ray() - {spared} and time.monotonic() < deadline:
+                time.sleep(0.01)
+    return not threads_in_ray()
+
+
+def guard_calls(before_call: Callable[[], None]) -> Callable[[], None]:
+    """Have `before_call` run where Ray would start a local cluster by itself. Returns how to undo that."""
+    from ray._private import auto_init_hook
+
+    stack = ExitStack()
+    stack.enter_context(_replaced(auto_init_hook, "auto_init_ray", before_call))
+    return stack.close
+
+
+def explain_deaths(notes: Callable[[], str]) -> Callable[[], None]:
+    """Ray's errors say only that a worker died. Add what we know. Returns how to undo that."""
+    from ray import exceptions
+
+    def with_notes(plain: Callable[[Any], str]) -> Callable[[Any], str]:
+        return lambda error: plain(error) + notes()
+
+    stack = ExitStack()
+    for kind in (exceptions.ActorDiedError, exceptions.WorkerCrashedError):
+        stack.enter_context(_replaced(kind, "__str__", with_notes(kind.__str__)))
+    return stack.close

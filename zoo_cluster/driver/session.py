@@ -1,0 +1,142 @@
+"""The thread that connects this process to Ray and disconnects it, and what Ray calls meet in between."""
+
+import atexit
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from importlib import import_module
+from typing import Any
+
+from ..adapters import ray_auth, ray_options, ray_session
+from ..model.errors import ClusterError, HeadLostError
+from ..model.messages import Plan
+
+PATIENCE = 5.0
+NOTE_LIFE = 120.0
+
+
+class DriverSession:
+    """Ray's own connect and shutdown can block for long, so neither the controller nor the user waits in them."""
+
+    def __init__(self, plan: Plan, keywords: Mapping[str, Any]) -> None:
+        self._plan, self._keywords = plan, keywords
+        self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # Started now, because Python starts no thread while it exits.
+        self._thread = threading.Thread(target=self._run, name="zoo_cluster-ray", daemon=True)
+        self._undo = ExitStack()
+        self._door: ray_session.Door | None = None
+        self._refusal: Callable[[], ClusterError] | None = lambda: ClusterError("The cluster is still starting.")
+        self._prepared = self._ending = False
+        self._note = 0.0, ""
+        self.environment = ray_auth.Environment()
+        self.address_info: dict[str, Any] | None = None
+        self.error: Exception | None = None
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def _run(self) -> None:
+        while work := self._work.get():
+            work()
+
+    def prepare(self) -> None:
+        """Import Ray while the nodes start."""
+        if not self._prepared:
+            self._prepared = True
+            self._work.put(self._prepare)
+
+    def _prepare(self) -> None:
+        plan = self._plan
+        self.environment.set({**ray_options.link_environment(plan["lease"]), "RAY_ADDRESS": None})
+        self.environment.set(ray_options.auth_environment(plan["token"]))
+        try:
+            import_module("ray")
+            ray_auth.reread()
+            self._undo.callback(ray_session.guard_calls(self._before_call))
+            self._undo.callback(ray_session.explain_deaths(self._notes))
+        except Exception as error:
+            self.error = error
+
+    def note(self, text: str) -> None:
+        self._note = time.monotonic(), text
+
+    def _notes(self) -> str:
+        at, text = self._note
+        return f"\nzoo_cluster: {text}" if text and time.monotonic() - at < NOTE_LIFE else ""
+
+    def _before_call(self) -> None:
+        if threading.current_thread() is self._thread:
+            return
+        if refusal := self._refusal:
+            if self._door or not ray_session.is_connected():  # the user may have connected to something else
+                raise refusal()
+        else:
+            self.reconnect()
+
+    def reconnect(self) -> None:
+        """After the user's own ray.shutdown()."""
+        if not ray_session.is_connected() and (door := self._door) and not self._refusal:
+            outcome: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+            self.open(door, outcome.put)
+            if error := outcome.get():
+                raise ClusterError(f"The driver cannot connect to Ray again: {error}")
+
+    def open(self, door: ray_session.Door, done: Callable[[str | None], None]) -> None:
+        def work() -> None:
+            try:
+                if self._ending:
+                    raise ClusterError("the cluster is stopping")
+                if self._door != door or not ray_session.is_connected():
+                    self.address_info = ray_session.connect(door, self._keywords)
+                    atexit.unregister(sys.modules["ray"].shutdown)  # it sleeps, and a forked child would run it too
+                self._door = door
+                self._refusal = self._refusal if self._ending else None
+                done(None)
+            except Exception as error:
+                self.error = error
+                done(f"{type(error).__name__}: {error}")
+
+        self.prepare()
+        self._work.put(work)
+
+    def close(self, cause: str, done: Callable[[], None]) -> None:
+        message = f"The driver lost its Ray session ({cause}). References and actor handles from before are void."
+        self._refusal = lambda: HeadLostError(f"{message} Call wait_for_nodes(), then submit the work again.")
+        self._work.put(lambda: self._close(done, PATIENCE, None))
+
+    def end(self, why: str, done: Callable[[], None], spared: int | None) -> None:
+        """`spared` is a thread that waits for this in a signal handler, perhaps from inside a Ray call."""
+        self._ending, self._refusal = True, lambda: ClusterError(why)
+        self._work.put(lambda: self._close(done, 0.5, spared))
+
+    def _close(self, done: Callable[[], None], patience: float, spared: int | None) -> None:
+        try:
+            if self._door and self._refusal and ray_session.is_connected():
+                clear = ray_session.unblock(self._refusal, patience, spared)
+                if clear or spared not in ray_session.threads_in_ray():
+                    ray_session.disconnect()
+        except Exception as error:
+            self.error = error
+        finally:
+            self._door = self._door if ray_session.is_connected() else None
+            done()
+
+    def release(self) -> None:
+        """Give Ray back to the user. Until then, Ray calls tell why the cluster has ended."""
+
+        def work() -> None:
+            self._undo.close()
+            self.environment.restore()
+            if not ray_session.is_connected():
+                ray_auth.reread()
+
+        self._work.put(work)
+        self._work.put(None)
+
+    def join(self, timeout: float) -> bool:
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+        return not self._thread.is_alive()

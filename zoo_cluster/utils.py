@@ -1,0 +1,18 @@
+"""Small helpers, as in Analytics Zoo."""
+
+from typing import Any
+
+from .adapters import spark_app
+from .model.units import parse_size
+
+__all__ = ["is_local", "resource_to_bytes"]
+
+
+def resource_to_bytes(resource_str: str | int | None) -> int | None:
+    """Bytes for "50b", "100k", "250m" or "30g", in powers of 1000, or for "512MiB". None stays None."""
+    return None if resource_str is None else parse_size(resource_str)
+
+
+def is_local(sc: Any) -> bool:
+    """Whether a SparkContext or SparkSession runs in local mode."""
+    return spark_app.is_local_master(spark_app.context_of(sc).master)
