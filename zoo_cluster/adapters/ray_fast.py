@@ -38,6 +38,7 @@ _DIRECT = {
     *("object-manager-port", "runtime-env-agent-port", "dashboard-agent-listen-port", "metrics-export-port"),
     *("no-monitor", "include-dashboard", "dashboard-host", "dashboard-port", "ray-client-server-port"),
 }
+_NO_AGENT = " "  # the raylet refuses an empty command, and starts nothing for one without words
 _UNUSED_PORTS = ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME")
 
 
@@ -53,8 +54,15 @@ def usable() -> bool:
     return versions.minor(ray.__version__) <= versions.SUPPORTED["Ray"][1]
 
 
-def start(options: ray_options.Options, home: str, dashboard: bool, mark: Callable[[str], None]) -> None:
+def start(
+    options: ray_options.Options,
+    home: str,
+    dashboard: bool,
+    mark: Callable[[str], None],
+    launched: Callable[[int, str], None],
+) -> None:
     """Returns when the raylet has registered. Threads of this process then stand in for Ray's helpers."""
+    import ray
     import ray._private.node as node_module
     from ray._private import services, utils
     from ray._private.parameter import RayParams
@@ -65,7 +73,9 @@ def start(options: ray_options.Options, home: str, dashboard: bool, mark: Callab
         if process_type == "raylet":
             command = _slim_raylet(command, home, dashboard)
             mark("raylet launched")
-        return start_process(command, process_type, **{**keywords, "fate_share": True})
+        started = start_process(command, process_type, **{**keywords, "fate_share": True})
+        launched(started.process.pid, process_type)
+        return started
 
     def start_gcs_and_wait(node: Any) -> None:
         start_gcs(node)
@@ -79,10 +89,13 @@ def start(options: ray_options.Options, home: str, dashboard: bool, mark: Callab
     if not dashboard:
         node_module.Node.start_api_server = lambda node, **_: setattr(node, "_webui_url", "")
         utils.get_dashboard_dependency_error = lambda: ImportError("not needed")  # the real one imports them all
+        if hasattr(ray._raylet, "persist_port"):  # with a port, the daemons would call the absent agent and complain
+            options = options | {"dashboard-agent-grpc-port": 0, "metrics-export-port": 0}
     ray_public.keep_dashboard_at_home(home)
     if options.keys() <= _DIRECT:
         values = {_RENAMED.get(name, name.replace("-", "_")): value for name, value in options.items()}
         head = values.pop("head", False)
+        values["ray_client_server_port"] = values.get("ray_client_server_port") or None
         values |= {"include_dashboard": dashboard, "node_name": options["node-ip-address"]}
         node_module.Node(RayParams(**values), head=head, shutdown_at_exit=False, spawn_reaper=False)
     else:
@@ -102,11 +115,11 @@ def _slim_raylet(command: list[str], home: str, dashboard: bool) -> list[str]:
     worker = flags["--python_worker_command"]
     python = subprocess.list2cmdline([sys.executable])
     stub = subprocess.list2cmdline([sys.executable, "-IS", f"{home}/fork_client.py", f"{home}/fork"])
-    changes = {"--python_worker_command": stub + worker[len(python) :], "--runtime_env_agent_command": ""}
+    changes = {"--python_worker_command": stub + worker[len(python) :], "--runtime_env_agent_command": _NO_AGENT}
     port = int(flags["--runtime_env_agent_port"])
     ports = {"RUNTIME_ENV_AGENT_PORT_NAME": port}
     if not dashboard:
-        changes["--dashboard_agent_command"] = ""
+        changes["--dashboard_agent_command"] = _NO_AGENT
         ports |= dict.fromkeys(_UNUSED_PORTS, -1)
     if hasattr(ray._raylet, "persist_port"):  # the raylet waits for its agents to write these
         for name, number in ports.items():

@@ -15,6 +15,7 @@ from ..system import procs
 
 _KEEP = "import sys;sys.path.insert(0,sys.argv[1]);from zoo_cluster.system.keeper import keep;keep(int(sys.argv[2]))"
 _ALSO_NEEDED = ("ray._private.node", "ray._private.parameter", "ray._private.runtime_env.setup_hook", "uvloop")
+_ARCHIVE = __file__.rpartition("/zoo_cluster/")[0]
 _CONTEXT = "--serialized-runtime-env-context="
 
 
@@ -48,7 +49,7 @@ def run(request: Message, link: socket.socket, descriptors: list[int]) -> None:
     if worker:
         procs.signal_on_parent_death(os.getppid(), signal.SIGINT)
         # A new image, so that the keeper does not hold a second copy of Ray's pages in YARN's count.
-        os.execv(sys.executable, [sys.executable, "-IS", "-c", _KEEP, sys.path[0], str(worker)])
+        os.execv(sys.executable, [sys.executable, "-IS", "-c", _KEEP, _ARCHIVE, str(worker)])
     procs.signal_on_parent_death(keeper)
     os.setpgid(0, 0)
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:

@@ -187,7 +187,7 @@ class Controller:
             self._turn_until(lambda: False, LINGER)
         why = fleet.reason if ledger.failed else f"The cluster has stopped: {fleet.reason}."
         self.session.end(self.journal.redact(why), lambda: self.mailbox.post(lambda: left.append(True)), self._spared)
-        self._turn_until(lambda: left or not fleet.generation and fleet.session is Session.CLOSED, LEAVE_RAY)
+        self._turn_until(lambda: left or (not fleet.generation and fleet.session is Session.CLOSED), LEAVE_RAY)
         for node in list(fleet.nodes.values()):
             ledger.retire(node, "the cluster stops")
             if node.link_closed is not None or (not node.info and node.failure):

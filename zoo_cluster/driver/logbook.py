@@ -89,9 +89,8 @@ def _key(node: Node) -> int | str | None:
 
 
 def last_words(files: Files, lines: int = 15) -> str:
-    """The end of a node's output, and of what Ray's daemons said of their errors."""
-    chosen = {
-        name: text for name, text in files.items() if name == "node.log" or name in ("raylet.err", "gcs_server.err")
-    }
-    ends = [f"  {name}| {line[:400]}" for name, text in chosen.items() for line in text.splitlines()[-lines:] if line]
-    return "\n".join(ends)
+    """The end of a node's output, and what Ray's daemons said of their errors."""
+    said = {name: files.get(name, "").splitlines() for name in ("raylet.err", "gcs_server.err", "node.log")}
+    for name in ("raylet.out", "gcs_server.out"):
+        said = {name: re.findall(r"(?m)^\[[\d :,-]+ [EC] .*", files.get(name, "")), **said}
+    return "\n".join(f"  {name}| {line[:400]}" for name, text in said.items() for line in text[-lines:] if line)

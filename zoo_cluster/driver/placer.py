@@ -10,8 +10,8 @@ from typing import Any
 
 from ..adapters import spark_executor, spark_jobs
 from ..adapters.spark_app import SparkApp, is_stopped
-from ..model.fleet import Allocation, Shape
 from ..model.events import EventKind
+from ..model.fleet import Allocation, Shape
 from ..model.messages import Plan, Seat
 from ..system import bundle, procs
 from .intake import Intake
