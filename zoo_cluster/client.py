@@ -29,10 +29,14 @@ def attach(cluster: str | None = None, **ray_init_kwargs: Any) -> dict[str, Any]
     """
     if ray_session.is_connected():
         raise ClusterError("Ray is already connected in this process. Call ray.shutdown() first.")
+    return ray_session.connect(prepare_to_attach(cluster), ray_init_kwargs)
+
+
+def prepare_to_attach(cluster: str | None) -> ray_session.Door:
     way = registry.find(cluster).call("attach")
     patience = {"RAY_gcs_rpc_server_reconnect_timeout_s": str(int(way["lease"]) + 30)}  # nobody reconnects this one
     os.environ.update(
         ray_options.link_environment(way["lease"]) | patience | ray_options.auth_environment(way["token"])
     )
     ray_auth.reread()
-    return ray_session.connect(ray_session.Door(*way["door"]), ray_init_kwargs)
+    return ray_session.Door(*way["door"])

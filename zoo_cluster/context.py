@@ -60,7 +60,6 @@ class RayContext(Operations):
 
     _current: ClassVar["RayContext | None"] = None
     _running: ClassVar[_Run | None] = None
-    _client_server = False
 
     def __init__(
         self,
@@ -80,6 +79,7 @@ class RayContext(Operations):
         self._arguments = model.from_arguments({**named, **settings})
         self.sc = self._given_sc = spark_app.context_of(sc)
         self._run: _Run | None = None
+        self._extras: dict[str, Any] = {}
         self._monitor: ProcessMonitor | None = None
         usable = self.sc is not None and not spark_app.is_stopped(self.sc)
         self.settings = self._sources(dict(self.sc._conf.getAll()) if usable else {}).settings
@@ -155,7 +155,7 @@ class RayContext(Operations):
             raise StartupError(
                 "Ray is already connected to another cluster in this process. Call ray.shutdown() first."
             )
-        self._start(_Run(Cluster(app, sources, *request, self._client_server), request))
+        self._start(_Run(Cluster(app, sources, *request, self._extras), request))
 
     def _start(self, run: _Run) -> None:
         cluster, show = run.cluster, progress.Progress()

@@ -92,8 +92,8 @@ class Operations:
 
     def from_spark(self, df: "DataFrame") -> "Dataset":
         """Compute a DataFrame, and hand its rows to Ray. They do not pass through the driver."""
-        return self._live().exchange().from_spark(df)
+        return self._live().exchange.from_spark(df)
 
     def to_spark(self, ds: "Dataset") -> "DataFrame":
         """Compute a Dataset, and hand its rows to Spark. The DataFrame outlives the Ray cluster."""
-        return self._live().exchange().to_spark(ds)
+        return self._live().exchange.to_spark(ds)

@@ -15,7 +15,8 @@ from .policy import memory
 ENVIRONMENT = "python_env"
 
 
-def _create(master: str, conf: Mapping[str, object], python: str, log_level: str) -> Any:
+def create_context(master: str | None, conf: Mapping[str, object], python: str, log_level: str) -> Any:
+    """Without a master, Spark's own defaults choose it."""
     from pyspark import SparkConf, SparkContext
 
     java = os.path.join(os.environ["JAVA_HOME"], "bin/java") if os.environ.get("JAVA_HOME") else "java"
@@ -23,7 +24,9 @@ def _create(master: str, conf: Mapping[str, object], python: str, log_level: str
         raise StartupError(
             f"Spark needs Java 17, and there is no {java}. Install openjdk-17-jre-headless, or set JAVA_HOME."
         )
-    spark_conf = SparkConf().setMaster(master).setAppName("zoo_cluster")
+    spark_conf = SparkConf()
+    if master:
+        spark_conf.setMaster(master).setAppName("zoo_cluster")
     spark_conf.setAll(
         [(key, str(value).lower() if isinstance(value, bool) else str(value)) for key, value in conf.items()]
     )
@@ -54,7 +57,7 @@ def init_spark_on_local(
             raise ConfigError(f"Another SparkContext is active, on {active.master}. Use it, or stop it first.")
         return active
     python = python_location or os.environ.get("PYSPARK_PYTHON") or sys.executable
-    return _create(master, {"spark.ui.showConsoleProgress": False, **(conf or {})}, python, spark_log_level)
+    return create_context(master, {"spark.ui.showConsoleProgress": False, **(conf or {})}, python, spark_log_level)
 
 
 def init_spark_on_yarn(
@@ -116,4 +119,4 @@ def init_spark_on_yarn(
     if hadoop_user_name:
         os.environ["HADOOP_USER_NAME"] = hadoop_user_name
     settings = {key: value for key, value in ours.items() if value is not None} | given
-    return _create("yarn", settings, f"./{ENVIRONMENT}/bin/python", spark_log_level)
+    return create_context("yarn", settings, f"./{ENVIRONMENT}/bin/python", spark_log_level)

@@ -14,13 +14,14 @@ import threading
 import time
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ..system import network
 from . import ray_options, ray_public, ray_runtime_env, versions
 
 _RELIED_ON = {
-    "ray._private.services": ["start_ray_process", "start_api_server", "start_log_monitor"],
+    "ray._private.services": ["start_ray_process", "start_api_server", "start_log_monitor", "get_node"],
     "ray._private.node": ["Node.start_gcs_server", "Node.start_api_server", "Node.start_log_monitor", "time"],
     "ray._private.parameter": ["RayParams"],
     "ray._private.log_monitor": ["LogMonitor.run", "is_proc_alive"],
@@ -82,6 +83,11 @@ def start(
         _wait_for_port(node.gcs_address, node.all_processes["gcs_server"][0].process)
         mark("GCS up")
 
+    def get_node_when_registered(address: str, node_id: str) -> Any:
+        _wait_for_raylet(address, node_id)
+        return get_node(address, node_id)
+
+    get_node, services.get_node = services.get_node, get_node_when_registered
     services.start_ray_process = start_slim_process
     node_module.Node.start_gcs_server = start_gcs_and_wait
     node_module.Node.start_log_monitor = lambda node: helpers.append(node)
@@ -142,12 +148,22 @@ def _split(command: str) -> list[str]:
 def _wait_for_port(address: str, process: "subprocess.Popen[bytes]") -> None:
     """Ray's client would back off for a second after its first refused connection."""
     while process.poll() is None:
-        try:
-            socket.create_connection(network.split(address), 1).close()
+        if network.is_listening(*network.split(address)):
             return
-        except OSError:
-            time.sleep(0.005)
+        time.sleep(0.005)
     raise RuntimeError(f"the GCS exited with status {process.returncode}")
+
+
+def _wait_for_raylet(address: str, node_id: str) -> None:
+    """Ray would ask once, and then sleep for a second."""
+    import ray
+    from ray.core.generated import gcs_service_pb2
+
+    with suppress(AttributeError, TypeError):  # older releases have waited by now
+        selector = gcs_service_pb2.GetAllNodeInfoRequest.NodeSelector(node_id=bytes.fromhex(node_id))
+        client, pause = ray._raylet.GcsClient(address=address), 0.005
+        while not client.get_all_node_info(timeout=30, node_selectors=[selector]):
+            time.sleep(pause := min(0.25, pause * 1.2))
 
 
 def _stream_logs(node: Any) -> None:

@@ -55,7 +55,8 @@ def for_node(plan: Plan, seat: Seat, budget: Budget, home: str, head: str | None
     else:
         options["address"] = head
     left_out = (HEAD_ONLY if head else set()) | (FOR_EXECUTORS if seat["on_driver"] else set())
-    return options | {name: value for name, value in plan["extra_params"].items() if name not in left_out}
+    options |= {name: value for name, value in plan["extra_params"].items() if name not in left_out}
+    return options | (plan["worker_options"] if head else plan["head_options"])
 
 
 def arguments(options: Mapping[str, Any]) -> list[str]:
@@ -68,7 +69,7 @@ def arguments(options: Mapping[str, Any]) -> list[str]:
     return words
 
 
-def validate(extra_params: Mapping[str, Any]) -> Options:
+def validate(extra_params: Mapping[str, Any], where: str = "extra_params") -> Options:
     """Check the user's options with Ray's own parser. Returns them with flags and booleans told apart."""
     if not extra_params:
         return {}
@@ -77,11 +78,11 @@ def validate(extra_params: Mapping[str, Any]) -> Options:
     known = {flag[2:]: option for option in start.params for flag in option.opts if flag.startswith("--")}
     checked: Options = {}
     for name, value in extra_params.items():
-        if name in OWNED:
-            instead = f" See the setting {OWNED[name]}." if OWNED[name] else ""
-            raise ConfigError(f"extra_params: {name} is set by zoo_cluster for each node.{instead}")
+        if name in OWNED or name == "temp-dir":
+            instead = f" See the setting {OWNED[name]}." if OWNED.get(name) else ""
+            raise ConfigError(f"{where}: {name} is set by zoo_cluster for each node.{instead}")
         if name not in known:
-            raise ConfigError(f"extra_params: `ray start` has no option {name!r}.{suggestion(name, known)}")
+            raise ConfigError(f"{where}: `ray start` has no option {name!r}.{suggestion(name, known)}")
         if known[name].is_flag:
             checked[name] = str(value).strip().lower() in ("true", "yes", "on", "1", "", "none")
             continue
@@ -92,7 +93,7 @@ def validate(extra_params: Mapping[str, Any]) -> Options:
             typed = known[name].type.convert(text, None, None)
             checked[name] = dict(json.loads(text)) if name in ("resources", "system-config") else text
         except Exception:
-            raise ConfigError(f"extra_params: `ray start` does not accept the value given for {name}") from None
+            raise ConfigError(f"{where}: `ray start` does not accept the value given for {name}") from None
         if type(typed) is int:
             checked[name] = typed
     return checked

@@ -29,6 +29,11 @@ def is_connected() -> bool:
     return ray is not None and hasattr(ray, "is_initialized") and bool(ray.is_initialized())
 
 
+def connected_to() -> str | None:
+    node = sys.modules["ray"]._private.worker.global_worker.node if is_connected() else None
+    return node.gcs_address if node else None
+
+
 @contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     earlier = getattr(owner, name)
@@ -88,6 +93,26 @@ def connect(door: Door, keywords: Mapping[str, Any]) -> dict[str, Any]:
                 ray.shutdown()
             raise
     return {**context.address_info, "redis_address": door.head}
+
+
+def redirect_init(door: Door) -> None:
+    """Make a script's own ray.init() use this raylet."""
+    import ray
+
+    init = ray.init
+
+    def init_here(address: str | None = None, **keywords: Any) -> Any:
+        if address not in (None, "auto", door.head):
+            return init(address, **keywords)
+        with pinned(door):
+            return init(door.head, **{"_node_ip_address": door.ip, "_temp_dir": door.temp_dir, **keywords})
+
+    ray.init = init_here
+
+
+def living_objects() -> set[str]:
+    """The ids, in hex, of the objects that this process still refers to or may have to rebuild."""
+    return set(sys.modules["ray"]._private.worker.global_worker.core_worker.get_all_reference_counts())
 
 
 def _has_descriptor(stream: Any) -> bool:

@@ -15,6 +15,8 @@ from ..system import procs
 
 _KEEP = "import sys;sys.path.insert(0,sys.argv[1]);from zoo_cluster.system.keeper import keep;keep(int(sys.argv[2]))"
 _ALSO_NEEDED = ("ray._private.node", "ray._private.parameter", "ray._private.runtime_env.setup_hook", "uvloop")
+# What a worker imports for its first task. Not NumPy or Arrow: they start threads, and read OMP_NUM_THREADS once.
+FOR_TASKS = ("argparse", "ray._common.pydantic_compat", "pydantic.v1.fields", "starlette.datastructures")
 _ARCHIVE = __file__.rpartition("/zoo_cluster/")[0]
 _CONTEXT = "--serialized-runtime-env-context="
 
@@ -29,8 +31,12 @@ def preload() -> None:
     finally:
         for name in early:
             del os.environ[name]
-    for name in _ALSO_NEEDED:
-        with suppress(ImportError):
+    import_if_present(_ALSO_NEEDED)
+
+
+def import_if_present(names: tuple[str, ...]) -> None:
+    for name in names:
+        with suppress(Exception):
             import_module(name)
 
 
@@ -60,7 +66,7 @@ def run(request: Message, link: socket.socket, descriptors: list[int]) -> None:
 
 
 def _run_worker(argv: list[str]) -> None:
-    context = next((json.loads(word[len(_CONTEXT) :]) for word in argv if word.startswith(_CONTEXT)), {})
+    context: Message = next((json.loads(word[len(_CONTEXT) :]) for word in argv if word.startswith(_CONTEXT)), {})
     python = context.pop("py_executable", None) or sys.executable
     if any(context.values()) or python != sys.executable:
         # A runtime_env can change what the interpreter reads as it starts, so Ray starts a new one.

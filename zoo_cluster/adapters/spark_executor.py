@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+from itertools import pairwise
 from typing import NamedTuple
 
 from ..system import procs
@@ -22,7 +23,7 @@ def whereabouts() -> Whereabouts:
 
     task, jvm = TaskContext.get(), _jvm()
     words = os.fsdecode(procs.read(jvm.pid, "cmdline")).split("\0")
-    flags = dict(zip(words, words[1:], strict=False))
+    flags = dict(pairwise(words))
     gpus = task.resources().get("gpu")
     local_dirs = [folder for folder in os.environ.get("SPARK_LOCAL_DIRS", "").split(",") if folder]
     return Whereabouts(

@@ -16,16 +16,17 @@ from ..system.loop import Loop
 
 _SERVE = (
     "import sys;sys.path[0]=sys.argv[3]+'/code.zip';from zoo_cluster.agent.forkserver import main;"
-    "main(int(sys.argv[1]),int(sys.argv[2]),sys.argv[3])"
+    "main(int(sys.argv[1]),int(sys.argv[2]),sys.argv[3],sys.argv[4]!='0')"
 )
 
 
 class ForkServer:
-    def __init__(self, home: Home, archive: bytes, env: dict[str, str]) -> None:
+    def __init__(self, home: Home, archive: bytes, env: dict[str, str], cores: int) -> None:
         write_private(home.file("code.zip"), archive)
         write_private(home.file("fork_client.py"), bundle.source(archive, "system.fork_client").encode())
         path = os.pathsep.join(filter(None, [home.file("code.zip"), env.get("PYTHONPATH")]))
         self._home, self._env = home, {**env, "PYTHONPATH": path, MARKER: home.path}
+        self._cores = cores
         self.path = home.file("fork")
         self.process: subprocess.Popen[bytes] | None = None
 
@@ -38,8 +39,9 @@ class ForkServer:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self.path)
             listener.listen(1024)
+            arguments = listener.fileno(), os.getpid(), self._home.path, self._cores
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _SERVE, str(listener.fileno()), str(os.getpid()), self._home.path],
+                [sys.executable, "-c", _SERVE, *map(str, arguments)],
                 env=self._env,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,

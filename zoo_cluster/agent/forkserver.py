@@ -13,7 +13,7 @@ from ..system import procs
 from ..system.home import Home
 
 
-def main(descriptor: int, agent: int, home: str) -> None:
+def main(descriptor: int, agent: int, home: str, has_cpus: bool) -> None:
     def agent_died(*_: object) -> None:
         procs.kill_descendants()
         Home(home).remove()
@@ -27,11 +27,16 @@ def main(descriptor: int, agent: int, home: str) -> None:
     gc.freeze()  # the children's collections would copy every page
     server, listener = os.getpid(), socket.socket(fileno=descriptor)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    later = ray_worker.FOR_TASKS if has_cpus else ()
     while True:
         link = listener.accept()[0]
         if os.fork() == 0:
             break
         link.close()
+        if later:  # the first child starts Ray's daemons meanwhile
+            ray_worker.import_if_present(later)
+            later = ()
+            gc.freeze()
     listener.close()
     for number in (signal.SIGCHLD, signal.SIGUSR1):
         signal.signal(number, signal.SIG_DFL)

@@ -101,10 +101,10 @@ class Leader:
         if question["what"] == "drain":
             return gcs.drain(self._ray_id, question["how"])
         if question["what"] == "publish":
-            return gcs.publish(question["membership"])
+            gcs.publish(question["membership"])
         if question["what"] == "end":
-            return gcs.end(question["ray_ids"])
-        return gcs.survey()
+            gcs.end(question["ray_ids"])
+        return gcs.survey() if question["what"] == "survey" else None
 
 
 def _speed_towards(shelf: blobs.Shelf) -> float:

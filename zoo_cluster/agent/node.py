@@ -98,7 +98,7 @@ class RayNode:
         self._ports.release()
         options = ray_options.for_node(plan, self._seat, self._budget, home, head, self._ports)
         env = {"DASHBOARD_METRIC_PORT": str(self._ports.take())} if head is None else {}
-        request = {"job": "agent.leader", "options": options, "home": home, "env": env}
+        request: Message = {"job": "agent.leader", "options": options, "home": home, "env": env}
         request |= {"fast": plan["fast"], "dashboard": plan["dashboard"], "secret": plan["shelf_secret"]}
         with self._ports.listen(ip) as shelf:
             self._addresses = {

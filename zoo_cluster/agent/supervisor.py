@@ -51,7 +51,7 @@ class Supervisor:
         plan, seat = self._plan, self._seat
         home.add_owner()
         budget = preflight.check(plan, seat, home)
-        self._server = ForkServer(home, archive, environment(plan, seat))
+        self._server = ForkServer(home, archive, environment(plan, seat), seat["cores"])
         self._server.ensure_running()
         self._door = network.Ports(plan["port_range"]).listen(seat["ip"])
         self._info |= {"home": home.path, "door": self._door.getsockname()[1]}
@@ -121,7 +121,7 @@ class Supervisor:
 
     def _report(self) -> None:
         facts = self._facts()
-        if "failure" in facts and not self._streamed.get("/failure") == facts["epoch"] + 1:
+        if "failure" in facts and self._streamed.get("/failure") != facts["epoch"] + 1:
             self._streamed = {"/failure": facts["epoch"] + 1}
             self._send_logs(whole=True)
         self._link.send({"type": "report", **facts})

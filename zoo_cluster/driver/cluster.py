@@ -11,14 +11,16 @@ from ..adapters import ray_auth, ray_session, versions
 from ..adapters.spark_app import SparkApp
 from ..model.errors import ClusterError, ConfigError, StartupError, WaitTimeout
 from ..model.events import Event, EventKind
-from ..model.fleet import Node
+from ..model.fleet import Node, Session
+from ..model.settings import Settings
 from ..model.snapshot import Snapshot
 from ..model.states import ClusterState, NodeState
 from ..policy import outliers, standing
-from ..system import network
+from ..system import bundle, network
 from . import journal, plan
 from .controller import Controller
 from .desk import Desk, Reply
+from .exchange import Exchange
 from .logbook import NodeLogs, last_words
 from .placer import Placer
 from .session import DriverSession
@@ -27,18 +29,26 @@ from .sources import ConfigWatcher, Sources
 SAY_WAITING = 3.0
 
 
-def open_port(app: SparkApp, ports: network.Ports) -> socket.socket:
+def open_port(app: SparkApp, settings: Settings) -> socket.socket:
+    ports = network.Ports(settings.port_range)
     try:
         if ":" in app.driver_ip() and not app.local:
             return socket.create_server(("::", ports.take()), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
         return ports.listen("127.0.0.1" if app.local else "0.0.0.0")
     except OSError as error:
         raise StartupError(f"The driver cannot open a port: {error}") from None
+    finally:
+        ports.release()
 
 
 class Cluster:
     def __init__(
-        self, app: SparkApp, sources: Sources, driver_cores: int, ray_keywords: Mapping[str, Any], client_server: bool
+        self,
+        app: SparkApp,
+        sources: Sources,
+        driver_cores: int,
+        ray_keywords: Mapping[str, Any],
+        extras: Mapping[str, Any],
     ) -> None:
         """Checks all that can be checked, and starts nothing."""
         self.app, self.settings = app, sources.settings
@@ -46,11 +56,9 @@ class Cluster:
         if settings.include_webui:
             versions.check_dashboard()
         token = ray_auth.choose_token(ray_version, settings.env)
-        self.plan = plan.draw(settings, app, ray_version, token, client_server=client_server)
+        self.plan = plan.draw(settings, app, ray_version, token, extras)
         folder = settings.log_dir and journal.make_folder(settings.log_dir, self.plan["cluster"])
-        ports = network.Ports(settings.port_range)
-        listener = open_port(app, ports)
-        ports.release()
+        listener = open_port(app, settings)
         self.plan["port"] = listener.getsockname()[1]
         self.controller = c = Controller(settings, self.plan, listener, folder, driver_cores)
         c.name = app.name
@@ -58,6 +66,7 @@ class Cluster:
         c.session = self.session = DriverSession(self.plan, ray_keywords)
         c.chores.append(ConfigWatcher(sources, c.ledger, c.commands).poll)
         self.desk, self.call = Desk(c), c.mailbox.call
+        self.exchange = Exchange(c, app)
         self.timeline: list[tuple[float, str]] = []
 
     @property
@@ -67,6 +76,7 @@ class Cluster:
     def start(self, progress: Callable[[Snapshot, str], None]) -> None:
         """`progress` also gets what the start is waiting for, once that has taken a while."""
         c = self.controller
+        bundle.archive()
         self.placer.start()
         self.session.start()
         c.start()
@@ -127,6 +137,23 @@ class Cluster:
         self.session.join(1)
         self.placer.join(1)
 
+    def hand_over(self) -> None:
+        """Disconnect this process, and let a plain ray.init() find the cluster."""
+        fleet = self.controller.fleet
+        self.call(lambda: setattr(fleet, "wants_session", False))
+        self.await_pass()
+        self.wait(lambda: fleet.session is Session.CLOSED, 60, "The driver did not leave Ray")
+        self.session.hand_over(str(self.snapshot().address))
+
+    def await_client_server(self) -> tuple[str, int]:
+        """Where Ray's client server listens. Its usual port, if it was not started."""
+        head = self.controller.fleet.head
+        assert head
+        address, deadline = (head.info["ip"], int(head.report.get("client_port") or 0)), time.monotonic() + 60
+        while address[1] and not network.is_listening(*address) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return address[0], address[1] or 10001
+
     def snapshot(self) -> Snapshot:
         return self.call(self.controller.snapshot)
 
@@ -169,11 +196,7 @@ class Cluster:
             running = sum(
                 n.state is NodeState.RUNNING and not n.failure and n.link_closed is None for n in fleet.members()
             )
-            return (
-                running >= (count or fleet.low)
-                and standing.is_usable(fleet)
-                and fleet.published == fleet.membership.version
-            )
+            return running >= (count or fleet.low) and standing.is_ready(fleet)
 
         self.wait(enough, timeout, f"{count or fleet.low} nodes did not run")
 
@@ -183,7 +206,7 @@ class Cluster:
 
         def switched() -> bool:
             taken = any(node.rank == rank and node.state is NodeState.RUNNING for node in c.fleet.members())
-            ready = standing.is_usable(c.fleet) and c.fleet.published == c.fleet.membership.version
+            ready = standing.is_ready(c.fleet)
             return old.rank is None and (taken or standing.is_settled(c.fleet)) and ready
 
         self.wait(switched, timeout, f"Rank {rank} was not replaced")

@@ -116,7 +116,9 @@ class Effects:
 
         if not self._publishing and c.ledger.now >= self._publish_after and c.fleet.driver:
             self._publishing = True
-            c.agents.ask(c.fleet.driver, {"what": "publish", "membership": membership.to_dict()}, ASK, answered)
+            shelves = [node.report["shelf"] for node in c.fleet.nodes.values() if node.ray_id]
+            question = {"what": "publish", "membership": {**membership.to_dict(), "shelves": shelves}}
+            c.agents.ask(c.fleet.driver, question, ASK, answered)
 
     def survey(self) -> None:
         """The driver's node asks Ray for us, so that no thread of the user's process can hang on a dead head."""

@@ -157,8 +157,7 @@ class Agents:
 
     def _unreachable(self, node: Node, why: str) -> None:
         address = network.join(node.info["ip"], node.info["door"])
-        remedy = "Set port_range to ports that the firewall lets through."
-        self._intake.probed(node, f"the driver cannot reach it at {address} ({why}). {remedy}")
+        self._intake.probed(node, f"the driver cannot reach it at {address} ({why}). {network.FIREWALL}")
 
     def tick(self, now: float) -> None:
         self._give_up(lambda question: now > question.deadline, "its agent did not answer in time")

@@ -57,7 +57,7 @@ class Mailbox:
                     value, error = reply.get(timeout=0.05)
                     if error:
                         raise error
-                    return value  # type: ignore[no-any-return]
+                    return value
             return check()
         finally:
             wanted = False

@@ -59,5 +59,5 @@ def _node(node: Node, in_ray: Message) -> NodeStatus:
 
 
 def _client(job: Message, hosts: dict[Any, str]) -> ClientStatus:
-    address, host = network.join(job["ip"], job["port"]), hosts.get(job["ip"], job["ip"])
+    address, host = network.join(job["ip"], job["port"]), hosts.get(job["ip"]) or job["ip"]
     return ClientStatus(job["id"], address, host, job["pid"], job["script"], job["actors"], job["elapsed"])

@@ -1,6 +1,7 @@
 """What every node is told before it starts."""
 
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 from ..adapters import ray_options
@@ -10,9 +11,8 @@ from ..model.settings import Settings
 from . import hooks
 
 
-def draw(settings: Settings, app: SparkApp, ray_version: str, token: str | None, *, client_server: bool) -> Plan:
-    """The port is filled in once it is open."""
-    extra_params: dict[str, Any] = ray_options.validate(settings.extra_params)
+def draw(settings: Settings, app: SparkApp, ray_version: str, token: str | None, extras: Mapping[str, Any]) -> Plan:
+    """The port is filled in once it is open. `extras` is what only the drop-in for ray.util.spark asks for."""
     return Plan(
         cluster=secrets.token_hex(4),
         hosts=app.driver_hosts(),
@@ -24,7 +24,9 @@ def draw(settings: Settings, app: SparkApp, ray_version: str, token: str | None,
         ray_version=ray_version,
         env=dict(settings.env),
         keep_env=["OMP_NUM_THREADS"] if "spark.executorEnv.OMP_NUM_THREADS" in app.conf else [],
-        extra_params=extra_params,
+        extra_params=ray_options.validate(settings.extra_params),
+        head_options=ray_options.validate(extras.get("head_options", {}), "head_node_options"),
+        worker_options=ray_options.validate(extras.get("worker_options", {}), "worker_node_options"),
         temp_dir=settings.temp_dir,
         port_range=settings.port_range and (settings.port_range.low, settings.port_range.high),
         head_port=settings.redis_port,
@@ -33,7 +35,7 @@ def draw(settings: Settings, app: SparkApp, ray_version: str, token: str | None,
         heap=app.heap("executor"),
         container=app.container("executor"),
         dashboard=settings.include_webui,
-        client_server=client_server,
+        client_server=extras.get("client_server", False),
         fast=settings.fast_start,
         keep_logs=settings.log_dir is not None,
         pre_hook=hooks.pack("pre_hook", settings.pre_hook),

@@ -46,10 +46,9 @@ class Reconciler:
         self._count_members()
         if fleet.state is not ClusterState.STARTING:
             self._judge()
-        elif fleet.shape and standing.is_usable(fleet) and standing.ready_nodes(fleet) >= fleet.low:
-            if fleet.published == fleet.membership.version:
-                fleet.first_cause, self._told = None, (fleet.published, fleet.generation)
-                ledger.move_cluster(ClusterState.RUNNING)
+        elif fleet.shape and standing.is_ready(fleet) and standing.ready_nodes(fleet) >= fleet.low:
+            fleet.first_cause, self._told = None, (fleet.published, fleet.generation)
+            ledger.move_cluster(ClusterState.RUNNING)
 
     def _follow(self, policies: tuple) -> None:
         ledger = self._ledger
@@ -138,5 +137,5 @@ class Reconciler:
         news = (fleet.membership.version, fleet.generation)
         quiet = ledger.now - self._changed_at >= SETTLE and fleet.published == fleet.membership.version
         if quiet and news != self._told and fleet.switching is None:
-            self._told = news
+            self._told, fleet.settled = news, fleet.membership.version
             ledger.outside.settled()

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
-from ..adapters import ray_auth, ray_options, ray_session
+from ..adapters import ray_auth, ray_options, ray_session, ray_worker
 from ..model.errors import ClusterError, HeadLostError
 from ..model.messages import Plan
 
@@ -30,6 +30,8 @@ class DriverSession:
         self._door: ray_session.Door | None = None
         self._refusal: Callable[[], ClusterError] | None = lambda: ClusterError("The cluster is still starting.")
         self._prepared = self._ending = False
+        self._unguard: Callable[[], None] = lambda: None
+        self._handed_over: str | None = None
         self._note = 0.0, ""
         self.environment = ray_auth.Environment()
         self.address_info: dict[str, Any] | None = None
@@ -55,10 +57,18 @@ class DriverSession:
         try:
             import_module("ray")
             ray_auth.reread()
-            self._undo.callback(ray_session.guard_calls(self._before_call))
+            self._unguard = ray_session.guard_calls(self._before_call)
+            self._undo.callback(self._unguard)
             self._undo.callback(ray_session.explain_deaths(self._notes))
+            ray_worker.import_if_present((*ray_worker.FOR_TASKS, "pyarrow"))
         except Exception as error:
             self.error = error
+
+    def hand_over(self, head: str) -> None:
+        """Once this session is closed: leave connecting to the user's own ray.init()."""
+        self._unguard()
+        self._handed_over = head
+        self.environment.set({"RAY_ADDRESS": head})
 
     def note(self, text: str) -> None:
         self._note = time.monotonic(), text
@@ -114,7 +124,8 @@ class DriverSession:
 
     def _close(self, done: Callable[[], None], patience: float, spared: int | None) -> None:
         try:
-            if self._door and self._refusal and ray_session.is_connected():
+            ours = self._door or (self._handed_over and self._handed_over == ray_session.connected_to())
+            if ours and self._refusal and ray_session.is_connected():
                 clear = ray_session.unblock(self._refusal, patience, spared)
                 if clear or spared not in ray_session.threads_in_ray():
                     ray_session.disconnect()

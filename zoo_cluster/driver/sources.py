@@ -58,7 +58,7 @@ class ConfigWatcher:
     def __init__(self, sources: Sources, ledger: Ledger, commands: Commands) -> None:
         self._sources, self._ledger, self._commands = sources, ledger, commands
         self._seen: bytes | str = sources.data
-        self._handled = self._seen
+        self._handled: bytes | str = self._seen
         self._in_file = sources.settings
 
     def poll(self) -> None:

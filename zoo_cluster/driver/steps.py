@@ -157,9 +157,9 @@ class Steps:
 
     def _write_off(self) -> None:
         fleet, members = self._fleet, self._fleet.members()
-        if any(node.state is NodeState.DRAINING and node.rank is None for node in fleet.nodes.values()):
-            if len(members) < fleet.wanted:
-                return  # the room for its replacement comes free only when it has gone
+        draining = any(node.state is NodeState.DRAINING and node.rank is None for node in fleet.nodes.values())
+        if draining and len(members) < fleet.wanted:
+            return  # the room for its replacement comes free only when it has gone
         fleet.last_loss = None
         if len(members) < fleet.wanted:
             self._outside.record(EventKind.SCALE, f"the cluster carries on with {len(members)} of {fleet.wanted} nodes")

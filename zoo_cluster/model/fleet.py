@@ -149,6 +149,7 @@ class Fleet:
     switching: Node | None = None
     membership: Membership = field(default_factory=Membership)
     published: int = 0  # the version of the membership that tasks can read
+    settled: int = 0  # the last version of it that has settled
     ray: RayView | None = None
     disowned: set[str] = field(default_factory=set)  # Ray's ids of lost nodes, until Ray too calls them dead
 

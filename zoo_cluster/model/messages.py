@@ -29,6 +29,8 @@ class Plan(TypedDict):
     env: dict[str, str]
     keep_env: list[str]
     extra_params: dict[str, Any]
+    head_options: dict[str, Any]
+    worker_options: dict[str, Any]
     temp_dir: str | None
     port_range: tuple[int, int] | None
     head_port: int | None

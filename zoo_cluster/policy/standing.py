@@ -45,6 +45,11 @@ def is_usable(fleet: Fleet) -> bool:
     return not fleet.wants_session or (fleet.session is Session.OPEN and fleet.session_key == (driver.id, driver.epoch))
 
 
+def is_ready(fleet: Fleet) -> bool:
+    """The driver can submit work, and that work sees the current membership."""
+    return is_usable(fleet) and fleet.published == fleet.membership.version
+
+
 def ready_nodes(fleet: Fleet) -> int:
     """The nodes that run and hold all their slots."""
     return sum(node.state is NodeState.RUNNING and len(node.holders) >= node.slots for node in fleet.members())

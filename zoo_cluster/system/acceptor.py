@@ -9,7 +9,14 @@ from contextlib import suppress
 
 MOST_LINKS = 128
 _open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [link.close() for link in list(_open)])
+
+
+def _close_copies() -> None:
+    for listener in list(_open):
+        listener.close()
+
+
+os.register_at_fork(after_in_child=_close_copies)
 
 
 class Acceptor:

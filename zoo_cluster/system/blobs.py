@@ -28,7 +28,7 @@ def serve(listener: socket.socket, folder: str, secret: str) -> None:
             finally:
                 strangers.release()
             try:
-                _answer(channel, request, folder)
+                _answer(channel, request, folder, secret)
             except OSError as error:
                 channel.send({"error": str(error), "missing": isinstance(error, FileNotFoundError)})
 
@@ -37,7 +37,7 @@ def serve(listener: socket.socket, folder: str, secret: str) -> None:
         threading.Thread(target=attend, args=[listener.accept()[0]], daemon=True).start()
 
 
-def _answer(channel: Channel, request: Message, folder: str) -> None:
+def _answer(channel: Channel, request: Message, folder: str, secret: str) -> None:
     if not _NAME.fullmatch(request["name"]):
         raise OSError("not the name of a block")
     path, link = os.path.join(folder, request["name"]), channel.socket
@@ -48,7 +48,9 @@ def _answer(channel: Channel, request: Message, folder: str) -> None:
             link.recv(1)  # raw bytes may follow only once the frame has been read
             link.sendfile(source)
         return
-    if request["do"] == "drop":
+    if request["do"] == "fetch":
+        store(path, Shelf(request["source"], secret).get(request["name"]))
+    elif request["do"] == "drop":
         for name in os.listdir(folder):
             if name.startswith(request["name"]):
                 with suppress(FileNotFoundError):
@@ -63,6 +65,13 @@ def _answer(channel: Channel, request: Message, folder: str) -> None:
                     raise OSError(f"the block could not be stored whole in {os.path.realpath(folder)}")
                 left -= count
     channel.send({})
+
+
+def store(path: str, data: bytes | memoryview) -> None:
+    """A reader never sees half a block."""
+    with open(f"{path}-part", "wb") as file:
+        file.write(data)
+    os.replace(f"{path}-part", path)
 
 
 class Shelf:
@@ -100,6 +109,11 @@ class Shelf:
                     raise ConnectionError(f"{self.address} went away in the middle of a block")
                 done += count
             return data
+
+    def fetch(self, name: str, source: str) -> None:
+        """Have this shelf copy a block from another."""
+        with self._call(do="fetch", name=name, source=source) as channel:
+            self._reply(channel)
 
     def drop(self, prefix: str) -> None:
         with self._call(do="drop", name=prefix) as channel:

@@ -29,7 +29,7 @@ def _modules(paths: list[str], prefix: str) -> Iterator[Any]:
 @functools.cache
 def archive() -> bytes:
     """A zip of the sources with their bytecode. Spark itself insists on one minor version of Python."""
-    root = sys.modules["zoo_cluster"]
+    root: Any = sys.modules["zoo_cluster"]
     unchecked_header = importlib.util.MAGIC_NUMBER + b"\1\0\0\0" + bytes(8)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as files:
@@ -64,7 +64,7 @@ def spawn_agent(packed: bytes, plan: Plan, seat: Seat, env: Mapping[str, str]) -
     The plan goes through a pipe, so that no secret shows in a command line. Raises OSError with what
     the process wrote if it fails before it has detached.
     """
-    payload = marshal.dumps([source(packed, "system.loader"), packed, "agent.entry", (dict(plan), dict(seat))])  # type: ignore[arg-type]
+    payload = marshal.dumps([source(packed, "system.loader"), packed, "agent.entry", (dict(plan), dict(seat))])
     command = [sys.executable, "-c", _START, f"zoo_cluster-agent {seat['node']}"]
     done = subprocess.run(command, input=payload, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
     if done.returncode:

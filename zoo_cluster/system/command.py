@@ -93,7 +93,8 @@ def kill(origin: Origin) -> bool:
     """End all that the command started. False if this is not the host where it ran."""
     if origin.host != procs.host_id():
         return False
-    marker, known = f"{MARKER}={origin.marker}".encode(), set()
+    marker = f"{MARKER}={origin.marker}".encode()
+    known: set[tuple[int, int]] = set()
 
     def select(table: list[procs.Proc]) -> list[procs.Proc]:
         later = [p for p in table if p.start >= origin.start and p.pid != os.getpid()]

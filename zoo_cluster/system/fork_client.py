@@ -20,4 +20,4 @@ def ask(path: str, request: object, descriptors: list[int]) -> _socket.socket:
 
 
 if __name__ == "__main__":
-    ask(sys.argv[1], {"job": "adapters.ray_worker", "argv": sys.argv[2:], "env": dict(posix.environ)}, [1, 2]).recv(1)
+    ask(sys.argv[1], {"job": "adapters.ray_worker", "argv": sys.argv[2:], "env": posix.environ}, [1, 2]).recv(1)

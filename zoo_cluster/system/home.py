@@ -153,7 +153,8 @@ def sweep() -> Swept:
 
 
 def _kill_leftovers(path: str, known: set[tuple[int, int]]) -> set[int]:
-    marker, killed = os.fsencode(f"{MARKER}={path}"), set()
+    marker = os.fsencode(f"{MARKER}={path}")
+    killed: set[int] = set()
 
     def select(table: list[procs.Proc]) -> list[procs.Proc]:
         roots = [p for p in table if p.identity in known or marker in procs.read(p.pid, "environ").split(b"\0")]

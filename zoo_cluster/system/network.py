@@ -7,6 +7,7 @@ import struct
 from collections.abc import Sequence
 from contextlib import suppress
 
+FIREWALL = "Set port_range to ports that the firewall lets through."
 _LAST_ACK = struct.Struct("=56xI")  # tcpi_last_ack_recv in struct tcp_info
 
 
@@ -32,6 +33,14 @@ def can_bind(ip: str, port: int = 0) -> bool:
         with socket.socket(family(ip)) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((ip, port))
+    except OSError:
+        return False
+    return True
+
+
+def is_listening(ip: str, port: int) -> bool:
+    try:
+        socket.create_connection((ip, port), 1).close()
     except OSError:
         return False
     return True
