@@ -67,7 +67,7 @@ class Operations:
         return self.status()
 
     def replace(self, rank: int, force: bool = False) -> None:
-        """Give a rank a new node, and wait until that runs. Where there is room it comes up before the old one drains."""
+        """Give a rank a new node, and wait for it. Where there is room it comes up before the old one drains."""
         cluster = self._live()
         cluster.replace(rank, force, cluster.settings.start_timeout)
 

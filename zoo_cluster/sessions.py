@@ -20,7 +20,7 @@ def create_context(master: str | None, conf: Mapping[str, object], python: str, 
     from pyspark import SparkConf, SparkContext
 
     java = os.path.join(os.environ["JAVA_HOME"], "bin/java") if os.environ.get("JAVA_HOME") else "java"
-    if SparkContext._gateway is None and not shutil.which(java):
+    if not spark_app.has_jvm() and not shutil.which(java):
         raise StartupError(
             f"Spark needs Java 17, and there is no {java}. Install openjdk-17-jre-headless, or set JAVA_HOME."
         )

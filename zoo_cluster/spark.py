@@ -61,7 +61,7 @@ def setup_ray_cluster(
     head = {name: value for name, value in head.items() if value} | parsers.options(head_node_options or {})
     worker = {"memory": memory_worker_node} if memory_worker_node else {}
     worker |= parsers.options(worker_node_options or {})
-    given = {
+    given: dict[str, Any] = {
         "ray_node_cpu_cores": cores,
         "ray_node_gpus": gpus,
         "object_store_memory": store,

@@ -54,6 +54,12 @@ def files_folder(context: Any) -> str | None:
     return str(SparkFiles.getRootDirectory())
 
 
+def has_jvm() -> bool:
+    from pyspark import SparkContext
+
+    return SparkContext._gateway is not None or "PYSPARK_GATEWAY_PORT" in os.environ
+
+
 def is_local_master(master: str) -> bool:
     return master == "local" or master.startswith("local[")
 

@@ -25,9 +25,10 @@ def demo(options: Namespace) -> None:
     settings = settings_in(options)
     print("Starting Spark ...", flush=True)
     with spark(options, "zoo-cluster demo", "local[2]") as context:
-        two_nodes = {"num_ray_nodes": 2} if context.master == "local[2]" and len(settings) == 0 else {}
+        if context.master == "local[2]" and not settings.keys() & {"num_ray_nodes", "ray_node_cpu_cores", "config"}:
+            settings["num_ray_nodes"] = 2
         begun = time.monotonic()
-        with RayContext(context, **two_nodes, **settings) as ctx:
+        with RayContext(context, **settings) as ctx:
             print(f"Ray is up after {time.monotonic() - begun:.1f} s.\n", flush=True)
             _work(ctx)
             print(f"\n{ctx.status()}\n")

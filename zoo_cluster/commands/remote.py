@@ -74,7 +74,8 @@ def events(options: Namespace) -> None:
 
 def logs(options: Namespace) -> None:
     entry, word = registry.find(options.cluster), options.rank.strip().lower()
-    rank, cursors = int(word) if word.isdecimal() else word, {}
+    rank = int(word) if word.isdecimal() else word
+    cursors: dict[str, object] = {}
 
     def show() -> None:
         nonlocal cursors

@@ -26,7 +26,7 @@ from .placer import Placer
 from .session import DriverSession
 from .sources import ConfigWatcher, Sources
 
-SAY_WAITING = 3.0
+SAY_WAITING = 5.0
 
 
 def open_port(app: SparkApp, settings: Settings) -> socket.socket:

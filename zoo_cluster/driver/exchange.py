@@ -157,7 +157,8 @@ def _a_few_at_a_time(submit: Callable[..., Any], calls: Iterable[Any], limit: in
     """These tasks ask for no CPU, so that busy actors cannot block them. Ray would start them all at once."""
     import ray
 
-    refs, running = [], []
+    refs: list[Any] = []
+    running: list[Any] = []
     for arguments in calls:
         if len(running) >= limit:
             running = ray.wait(running, fetch_local=False)[1]

@@ -15,6 +15,7 @@ from ..system.acceptor import Acceptor
 from .card import card
 from .metrics import metrics
 
+_POLICY = "default-src 'none'; connect-src 'self'; style-src 'unsafe-inline'"
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta name="color-scheme" content="light dark"><title>zoo_cluster</title>
@@ -39,7 +40,8 @@ class StatusPage(Acceptor):
         self.snapshot, own = snapshot, secrets.token_urlsafe(24)
         self._tokens = [token.encode() for token in (own, *tokens)]
         ip, port = listener.getsockname()[:2]
-        self.url = f"http://{network.join(socket.gethostname(), port) if ip in ('0.0.0.0', '::') else network.join(ip, port)}/?token={own}"
+        host = socket.gethostname() if ip in ("0.0.0.0", "::") else ip
+        self.url = f"http://{network.join(host, port)}/?token={own}"
         super().__init__(listener, "zoo_cluster-page")
 
     def admits(self, token: str) -> bool:
@@ -75,7 +77,7 @@ class _Request(BaseHTTPRequestHandler):
         for name, value in {
             "Content-Type": f"{kind}; charset=utf-8",
             "Content-Length": str(len(body)),
-            "Content-Security-Policy": f"default-src 'none'; connect-src 'self'; style-src 'unsafe-inline'; script-src 'nonce-{nonce}'",
+            "Content-Security-Policy": f"{_POLICY}; script-src 'nonce-{nonce}'",
             "Cache-Control": "no-store",
             "Referrer-Policy": "no-referrer",
             "X-Content-Type-Options": "nosniff",

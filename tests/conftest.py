@@ -1,0 +1,73 @@
+import os
+from contextlib import suppress
+
+import psutil
+import pytest
+from support import apps, lab, need
+
+pytest_plugins = ["pytester"]
+TIERS = ("unit", "local", "hosts", "yarn")
+
+
+def tier_of(item):
+    return item.path.parent.name
+
+
+def spark_of(item):
+    marker = item.get_closest_marker("spark")
+    return dict(marker.kwargs) if marker else {}
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that want the same Spark application run together."""
+    items.sort(
+        key=lambda item: (
+            TIERS.index(tier_of(item)),
+            "sc" not in item.fixturenames,
+            sorted(map(str, spark_of(item).items())),
+        )
+    )
+
+
+def pytest_runtest_setup(item):
+    tier = tier_of(item)
+    need(tier == "unit" or lab.INSIDE, "Ray is started only on a private network: run scripts/test")
+    need(tier != "hosts" or len(lab.HOSTS) == 2, "needs the lab's two hosts: run scripts/test")
+    need(tier != "yarn" or "LAB_YARN_DIR" in os.environ, "needs YARN: run scripts/test yarn")
+
+
+@pytest.fixture
+def sc(request):
+    default = os.environ["LAB_MASTER"] if tier_of(request.node) == "hosts" else "local[4]"
+    return apps.get(**{"master": default, **spark_of(request.node)})
+
+
+@pytest.fixture(autouse=True)
+def baseline():
+    """Fails any test that leaks a process, a folder or shared memory."""
+    before = lab.Baseline()
+    yield before
+    try:
+        before.await_nothing_left(5)
+    finally:
+        for leaked in before.processes():
+            with suppress(psutil.Error):
+                leaked.kill()
+
+
+@pytest.fixture
+def start(sc, baseline):
+    """Starts a cluster that is stopped after the test."""
+    from zoo_cluster import RayContext
+
+    started = []
+
+    def start(init=(), **settings):
+        started.append(RayContext(sc, **{"start_timeout": 90, **settings}))
+        started[-1].init(**dict(init))
+        return started[-1]
+
+    yield start
+    for context in started:
+        print(*context.events()[-60:], sep="\n")
+        context.stop()

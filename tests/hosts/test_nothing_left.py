@@ -1,0 +1,296 @@
+"""However the application dies, nothing is left. And when it does not die, the cluster lives."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import ray
+from support import apps, lab, wait_for, work
+from support.drivers import driver
+
+pytestmark = pytest.mark.slow
+BOTH_MODES = pytest.mark.parametrize("slots", ["share", "reserve"])
+UP = """
+from support import work
+ctx = RayContext(sc, slots=os.environ.get("SLOTS", "share"), lease_ttl=os.environ.get("LEASE", 30))
+ctx.init()
+import ray
+actors = [work.actor_on(node) for node in work.members(ctx)]
+ray.get([actor.call.remote(work.leave_stubborn_children) for actor in actors])
+"""
+LIVES = """
+assert [work.count(actor) for actor in actors] == [2, 2]
+assert ctx.status().state == "RUNNING" and not any(node.restarts for node in ctx.status().nodes)
+assert ctx.status().membership.size == 2 and len(ray.nodes()) == 3
+say("lives")
+"""
+BLOCK = "say('up'); ray.get(ray.remote(lambda: time.sleep(600)).remote())\n"
+
+
+def stubborn(host=None):
+    return [line for line in lab.processes(host).values() if line.endswith(("sleep 9001", "sleep 9002"))]
+
+
+def with_stubborn_children(ctx):
+    actors = [work.actor_on(node) for node in work.members(ctx)]
+    pids = ray.get([actor.call.remote(work.leave_stubborn_children) for actor in actors])
+    wait_for(lambda: len(stubborn()) == 4)
+    return actors, pids
+
+
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("1 / 0", 1), ("sys.exit(7)", 7)])
+def test_an_exit_leaves_nothing_and_keeps_its_status(sc, baseline, ending, status):
+    with driver(sc, UP + ending) as program:
+        assert program.wait() == status
+        assert baseline.left() == []
+
+
+@pytest.mark.corner
+@pytest.mark.parametrize(
+    ("name", "slots"), [("SIGTERM", "share"), ("SIGTERM", "reserve"), ("SIGINT", "reserve"), ("SIGHUP", "share")]
+)
+def test_a_signal_leaves_nothing_and_keeps_its_meaning(sc, baseline, name, slots):
+    with driver(sc, UP + BLOCK, SLOTS=slots) as program:
+        program.expect("SAY up")
+        wait_for(lambda: len(stubborn()) == 4)
+        program.process.send_signal(getattr(signal, name))
+        assert program.wait() == -getattr(signal, name)
+        assert baseline.left() == []
+
+
+def test_the_users_own_sigterm_handler_still_runs(sc, baseline):
+    with driver(
+        sc, "signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))" + UP + "say('up'); time.sleep(600)"
+    ) as program:
+        program.expect("SAY up")
+        program.process.terminate()
+        assert program.wait() == 42
+        assert baseline.left() == []
+
+
+@pytest.mark.corner
+@pytest.mark.parametrize(("ending", "slots"), [("os.kill(os.getpid(), 9)", "share"), ("os._exit(0)", "reserve")])
+def test_a_sudden_death_leaves_nothing_though_a_forked_child_lives_on(sc, baseline, ending, slots):
+    fork = "if (child := os.fork()) == 0: time.sleep(600)\nsay('child', child)\n"
+    with driver(sc, UP + fork + ending, SLOTS=slots) as program:
+        child = psutil.Process(int(program.expect("SAY child")))
+        program.wait()
+        baseline.await_nothing_left(but=[child])
+        assert lab.is_alive(child)
+        child.kill()
+
+
+@BOTH_MODES
+def test_sc_stop_first_leaves_nothing_and_a_later_stop_is_quiet(baseline, slots):
+    body = UP + "sc.stop(); say('stopped'); input(); say('again'); ctx.stop(); say('state', ctx.status().state)"
+    with driver(None, body, SLOTS=slots) as program:
+        program.expect("SAY stopped")
+        baseline.await_nothing_left(but=[psutil.Process(program.pid)])
+        program.go_on()
+        assert program.expect("SAY state") == "STOPPED"
+        assert program.wait() == 0
+        assert program.output.partition("SAY again\n")[2] == "SAY state STOPPED\n"
+
+
+def test_a_killed_driver_jvm_leaves_nothing_and_a_later_stop_is_quiet(baseline):
+    body = UP + "say('jvm', sc._gateway.proc.pid); input(); say('again'); ctx.stop(); say('state', ctx.status().state)"
+    with driver(None, body) as program:
+        os.kill(int(program.expect("SAY jvm")), signal.SIGKILL)
+        baseline.await_nothing_left(but=[psutil.Process(program.pid)])
+        program.go_on()
+        assert program.expect("SAY state") == "STOPPED"
+        assert program.wait() == 0
+        assert program.output.partition("SAY again\n")[2] == "SAY state STOPPED\n"
+
+
+@pytest.mark.parametrize("moment", ["LAUNCHING", "STARTING", "connected"])
+def test_sigkill_during_init_leaves_nothing(sc, baseline, moment):
+    with driver(sc, "RayContext(sc, verbose=True, slots='reserve').init(); time.sleep(600)") as program:
+        program.expect("the driver is connected" if moment == "connected" else f"host1 is {moment}")
+        program.process.kill()
+        program.wait()
+        wait_for(lambda: not sc.statusTracker().getActiveJobsIds())
+        baseline.await_nothing_left()
+
+
+@BOTH_MODES
+def test_ctrl_c_at_any_moment_of_init_leaves_nothing_and_the_next_init_works(sc, baseline, slots):
+    chance = random.Random(slots)
+    body = f"""
+        import threading
+        from support import work
+        ctx = RayContext(sc, slots={slots!r})
+        for delay in {[round(step * 0.3 + chance.random() * 0.3, 2) for step in range(7)]}:
+            try:
+                threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+                ctx.init()
+                time.sleep(600)
+            except KeyboardInterrupt:
+                if ctx.initialized:
+                    ctx.stop()
+            say("interrupted"); input()
+        ctx.init()
+        say("hosts", *sorted(work.on_every_node(ctx, work.hostname)))
+    """
+    with driver(sc, body) as program:
+        for _ in range(7):
+            program.expect("SAY interrupted")
+            baseline.await_nothing_left(but=[psutil.Process(program.pid)])
+            program.go_on()
+        assert program.expect("SAY hosts") == "host1 host2"
+        assert program.wait() == 0
+
+
+@pytest.mark.corner
+def test_a_killed_workers_children_go_while_the_cluster_lives(start):
+    ctx = start()
+    (survivor, _), (_, pid) = with_stubborn_children(ctx)
+    kept, hit = work.members(ctx)
+    lab.process(hit.host, pid).kill()
+    wait_for(lambda: not stubborn(hit.host))
+    assert len(stubborn(kept.host)) == 2
+    assert work.count(survivor) == 2
+    assert [node.ray_node_id for node in work.members(ctx)] == [kept.ray_node_id, hit.ray_node_id]
+
+
+@pytest.mark.parametrize(
+    ("victim", "slots"), [("agent", "share"), ("guard", "reserve"), ("executor", "share"), ("executor", "reserve")]
+)
+def test_a_killed_agent_guard_or_executor_takes_its_nodes_tree_along(start, victim, slots):
+    ctx = start(slots=slots)
+    actors, _ = with_stubborn_children(ctx)
+    node, check = work.members(ctx)[1], work.start_squares()
+    tree, folders = lab.tree(node), lab.folders([node.host])
+    (lab.executor(node) if victim == "executor" else lab.process(node.host, getattr(node, f"{victim}_pid"))).kill()
+    wait_for(lambda: not any(map(lab.is_alive, tree)) and not folders & lab.folders([node.host]), 15)
+    assert not stubborn(node.host)
+    assert work.await_successor(ctx, node).id != node.id
+    assert work.count(actors[0]) == 2
+    check()
+
+
+def test_agent_and_guard_killed_together_still_take_ray_along(start, baseline):
+    ctx = start()
+    with_stubborn_children(ctx)
+    ctx.pause()
+    node = work.members(ctx)[1]
+    pair = [lab.process(node.host, pid) for pid in (node.guard_pid, node.agent_pid)]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for each in pair:
+            each.send_signal(number)
+    baseline.await_nothing_left(host=node.host)
+
+
+@pytest.mark.parametrize("sweeper", ["command", "next start", "purge"])
+def test_a_sweep_removes_what_is_left_when_all_keepers_are_killed_at_once(start, baseline, sweeper):
+    ctx = start()
+    actors, _ = with_stubborn_children(ctx)
+    ctx.pause()
+    node = work.members(ctx)[1]
+    sleeps = [each for each in lab.tree(node) if lab.name_of(each) == "sleep"]
+    wait_for(lambda: sum(lab.process(node.host, pid) in sleeps for pid in work.members(ctx)[1].pids) == 2)
+    keepers = [each for each in lab.tree(node) if each not in sleeps]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for each in keepers:
+            each.send_signal(number)
+    wait_for(lambda: not any(map(lab.is_alive, keepers)))
+    assert len(stubborn(node.host)) == 2
+    if sweeper == "command":
+        assert "Removed 2 processes and 1 folders" in lab.run_on(
+            node.host, sys.executable, "-m", "zoo_cluster", "sweep"
+        )
+        assert baseline.left(node.host) == []
+    elif sweeper == "next start":
+        ctx.resume()
+        work.await_successor(ctx, node)
+        assert not stubborn(node.host)
+    else:
+        ctx.purge()
+        assert baseline.left() == []
+    assert sweeper == "purge" or work.count(actors[0]) == 2
+
+
+def test_a_host_that_is_cut_off_clears_itself_and_stop_names_it(start, baseline):
+    ctx = start(lease_ttl=5)
+    with_stubborn_children(ctx)
+    host = work.members(ctx)[1].host
+    with lab.cut(host):
+        with pytest.warns(UserWarning, match=f"No answer from {host} "):
+            ctx.stop()
+        baseline.await_nothing_left()
+
+
+@pytest.mark.corner
+@BOTH_MODES
+def test_a_caught_ctrl_c_stops_the_work_and_keeps_the_cluster(sc, slots):
+    body = UP + f"try:\n    {BLOCK}except KeyboardInterrupt:\n    pass\n" + LIVES
+    body += "from support import wait_for\nfleet = ctx._cluster.controller.fleet\n"
+    body += "wait_for(lambda: sc.statusTracker().getActiveJobsIds() or not fleet.shape.reserve)\n" + "say('held')"
+    with driver(sc, body, SLOTS=slots) as program:
+        program.expect("SAY up")
+        os.killpg(program.pid, signal.SIGINT)
+        program.expect("SAY lives")
+        program.expect("SAY held")
+        assert program.wait() == 0
+
+
+def test_a_driver_that_is_paused_beyond_its_lease_keeps_its_cluster(sc):
+    chatter = """
+def chatter():
+    for _ in range(1200):
+        print("x" * 2000); time.sleep(0.01)
+    open("/tmp/chatter-done", "w").close()
+refs = [actor.call.remote(chatter) for actor in actors]
+say("up"); input(); ray.get(refs); time.sleep(2)
+"""
+    with driver(sc, UP + chatter + LIVES, LEASE="3") as program:
+        program.expect("SAY up")
+        wait_for(lambda: "xxxx" in program.output)
+        program.process.send_signal(signal.SIGSTOP)
+        for host in lab.HOSTS:  # twelve seconds of printing
+            wait_for(lab.path_on(host, "/tmp/chatter-done").exists)
+            lab.path_on(host, "/tmp/chatter-done").unlink()
+        program.process.send_signal(signal.SIGCONT)
+        program.go_on()
+        program.expect("SAY lives")
+        assert program.wait() == 0
+
+
+def test_a_forked_child_that_exits_or_is_terminated_keeps_the_cluster(sc):
+    forks = """
+for ending in (lambda: sys.exit(0), lambda: os.kill(os.getpid(), signal.SIGTERM), lambda: (ctx.stop(), os._exit(0))):
+    if (child := os.fork()) == 0:
+        ending(); time.sleep(600)
+    say("child", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+    with driver(sc, UP + forks + LIVES) as program:
+        assert [program.expect("SAY child", 30) for _ in range(3)][1:] == ["-15", "0"]
+        program.expect("SAY lives")
+        assert program.wait() == 0
+
+
+def test_a_second_cluster_a_users_own_ray_and_a_users_folder_are_left_alone(sc, start, tmp_path):
+    shared = lab.path_on("driver", os.environ["LAB_LOGS"]).resolve() / "users folder"
+    shared.mkdir()
+    (shared / "thesis.txt").write_text("mine")
+    own = "import ray; ray.init(num_cpus=1, include_dashboard=False); say('up'); input()\n"
+    own += "say('answer', ray.get(ray.remote(lambda: 42).remote()))"
+    second = UP.replace("sc, ", f"sc, temp_dir={str(shared)!r}, ") + "say('up'); input()" + LIVES
+    with driver(sc, second) as other, driver(sc, own, RAY_TMPDIR="/dev/shm/own", RAY_AUTH_MODE="disabled") as users:
+        other.expect("SAY up")
+        users.expect("SAY up")
+        theirs = set(shared.iterdir())
+        ctx = start(temp_dir=shared)
+        assert len(set(shared.iterdir()) - theirs) >= 3
+        ctx.purge()
+        assert set(shared.iterdir()) == theirs
+        for program, proof in ((other, "SAY lives"), (users, "SAY answer 42")):
+            program.go_on()
+            program.expect(proof)
+            assert program.wait() == 0
+    subprocess.run(["rm", "-r", "/dev/shm/own"], check=True)
+    assert [path.name for path in shared.iterdir()] == ["thesis.txt"]

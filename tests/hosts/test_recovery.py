@@ -1,0 +1,328 @@
+import signal
+import threading
+import time
+
+import pytest
+import ray
+from support import lab, wait_for, work
+from support.drivers import driver
+
+from zoo_cluster import ClusterError, Evacuate, HeadLostError, membership
+
+slow = pytest.mark.slow
+
+
+def flag(host, name):
+    return lab.path_on(host, f"/tmp/{name}")
+
+
+@pytest.fixture(autouse=True)
+def no_flags():
+    yield
+    for host in lab.HOSTS:
+        for name in ("sick", "leave", "broken"):
+            flag(host, name).unlink(missing_ok=True)
+
+
+def test_a_killed_raylet_is_restarted_in_place_and_no_other_node_is(start):
+    changes = []
+    ctx = start(on_change=changes.append)
+    head, node = work.members(ctx)
+    bystander, check = work.actor_on(head), work.start_squares()
+    lab.daemon(node, "raylet").kill()
+    new = work.await_successor(ctx, node)
+    assert (new.id, new.restarts) == (node.id, 1)
+    assert work.on_every_node(ctx, work.hostname) == [head.host, node.host]
+    check()
+    assert work.count(bystander) == 2
+    assert "its raylet was killed by SIGKILL" in ctx.logs(1, previous=True)
+    assert wait_for(lambda: changes)[-1].membership.members[1].node_id == new.ray_node_id
+    assert {each["NodeID"]: each["Alive"] for each in ray.nodes()}[node.ray_node_id] is False
+
+
+@slow
+def test_a_node_that_has_used_up_its_restarts_moves_to_another_executor(start):
+    ctx = start(num_ray_nodes=2, ray_node_cpu_cores=1, max_restarts=1)
+    node = work.members(ctx)[1]
+    for _ in range(2):
+        lab.daemon(node, "raylet").kill()
+        earlier, node = node, work.await_successor(ctx, node)
+    assert earlier.restarts == 1
+    assert node.executor != earlier.executor
+
+
+@pytest.mark.parametrize(
+    "victim", ["gcs_server", pytest.param("raylet", marks=slow), pytest.param("executor", marks=slow)]
+)
+def test_a_lost_head_is_rebuilt_and_the_driver_goes_on(start, victim):
+    changes = []
+    ctx = start(on_change=changes.append)
+    head, other = work.members(ctx)
+    actor, old_ref = work.actor_on(other), ray.put(bytes(200_000))
+    endless = work.on(other, lambda: time.sleep(600))
+    threading.Timer(0.3, (lab.executor(head) if victim == "executor" else lab.daemon(head, victim)).kill).start()
+    with pytest.raises((HeadLostError, ray.exceptions.RayError)):
+        ray.get(endless)
+    work.await_successor(ctx, head)
+    ctx.wait_for_nodes(2, 90)
+    assert sorted(work.on_every_node(ctx, work.hostname)) == lab.HOSTS
+    assert ray.get(ray.put("new")) == "new"
+    for use in (lambda: ray.get(old_ref, timeout=20), lambda: work.count(actor)):
+        with pytest.raises(Exception) as raised:
+            use()
+        assert not isinstance(raised.value, TimeoutError)
+    assert wait_for(lambda: changes)[-1].generation == 2
+    assert ctx.redis_address == ctx.status().address == ray.get_runtime_context().gcs_address
+
+
+@slow
+def test_the_driver_lives_through_90_seconds_without_a_head_and_starts_no_ray_of_its_own(sc):
+    body = """
+        import ray, zoo_cluster
+        from support import lab, wait_for, work
+        ctx = RayContext(sc)
+        ctx.init()
+        ctx.pause()
+        lab.daemon(work.members(ctx)[0], "gcs_server").kill()
+        time.sleep(float(os.environ["HEADLESS"]))
+        ctx.isolate("host1", force=True); ctx.isolate("host2", force=True); ctx.resume()
+        wait_for(lambda: not work.members(ctx))
+        try:
+            ray.put(1)
+        except zoo_cluster.HeadLostError:
+            say("refused", sum(lab.name_of(each) == "gcs_server" for each in lab.processes()))
+        ctx.readmit("host1"); ctx.readmit("host2"); ctx.wait_for_nodes(2, 60)
+        say("hosts", *sorted(work.on_every_node(ctx, work.hostname)))
+    """
+    with driver(sc, body, HEADLESS="90") as program:
+        assert program.expect("SAY refused", 180) == "0"
+        assert program.expect("SAY hosts") == "host1 host2"
+        assert program.wait() == 0
+
+
+@slow
+@pytest.mark.corner
+@pytest.mark.parametrize("victim", ["raylet", "agent"])
+def test_the_drivers_own_node_is_healed(start, victim):
+    ctx = start()
+    *others, own = ctx.status().nodes
+    work.actor_on(others[1], name="kept", lifetime="detached")
+    (lab.daemon(own, "raylet") if victim == "raylet" else lab.process("driver", own.agent_pid)).kill()
+    work.await_successor(ctx, own)
+    assert ray.get(ray.put(bytes(200_000))) == bytes(200_000)
+    assert work.count(ray.get_actor("kept")) == 2
+    assert [node.ray_node_id for node in work.members(ctx)] == [node.ray_node_id for node in others]
+
+
+@slow
+def test_a_frozen_raylet_is_restarted(start):
+    ctx = start(head="driver")
+    node, check = work.members(ctx)[0], work.start_squares()
+    lab.daemon(node, "raylet").send_signal(signal.SIGSTOP)
+    assert work.await_successor(ctx, node).restarts == 1
+    check()
+
+
+@slow
+def test_a_frozen_agent_and_its_ray_node_are_ended_as_orphans(start):
+    ctx = start(recovery="restart, reschedule, scale_in", lease_ttl=60)
+    node = work.members(ctx)[1]
+    agent, raylet = lab.process(node.host, node.agent_pid), lab.daemon(node, "raylet")
+    agent.send_signal(signal.SIGSTOP)
+    work.await_successor(ctx, node)
+    wait_for(lambda: not lab.is_alive(raylet))
+    agent.send_signal(signal.SIGCONT)
+    wait_for(lambda: not lab.is_alive(agent))
+    assert work.messages(ctx, "orphan")
+
+
+@slow
+@pytest.mark.corner
+def test_a_brief_cut_keeps_the_node_and_its_actors(start):
+    ctx = start()
+    node = work.members(ctx)[1]
+    actor, check = work.actor_on(node), work.start_squares()
+    with lab.cut(node.host):
+        wait_for(lambda: work.members(ctx)[1].state == "SUSPECT")
+    wait_for(lambda: ctx.status().state == "RUNNING")
+    assert work.members(ctx)[1].ray_node_id == node.ray_node_id
+    assert work.count(actor) == 2
+    check()
+
+
+@slow
+@pytest.mark.parametrize("fault", [lab.cut, lab.powered_off])
+def test_the_rank_of_a_host_that_is_gone_for_good_moves(start, fault):
+    ctx = start(num_ray_nodes=2, ray_node_cpu_cores=1, lease_ttl=5)
+    (head, node), check = work.members(ctx), work.start_squares(20)
+    with fault(node.host):
+        assert work.await_successor(ctx, node).host == head.host
+        check()
+    ctx.purge() if fault is lab.cut else lab.run_on(node.host, "zoo-cluster", "sweep")
+
+
+@slow
+def test_a_head_whose_host_goes_silent_is_rebuilt_elsewhere(start):
+    ctx = start(num_ray_nodes="1:2", lease_ttl=4)
+    head, other = ctx.wait_for_nodes(2, 60).nodes[:2]
+    endless = work.on(head, lambda: time.sleep(600))
+    with lab.cut(head.host):
+        with pytest.raises((HeadLostError, ray.exceptions.RayError)):
+            ray.get(endless)
+        wait_for(lambda: ctx.status().generation == 2)
+        ctx.wait_for_nodes(1, 60)
+        assert work.on_every_node(ctx, work.hostname) == [other.host]
+
+
+@slow
+def test_it_scales_in_above_min_and_out_again_when_capacity_returns(start):
+    ctx = start(num_ray_nodes="1:2", reschedule_timeout=1)
+    node = ctx.wait_for_nodes(2, 60).nodes[1]
+    with lab.powered_off(node.host):
+        wait_for(lambda: "the cluster carries on with 1 of 2 nodes" in work.messages(ctx, "scale"))
+        wait_for(lambda: ctx.status().state == "RUNNING")
+        assert len(work.on_every_node(ctx, work.hostname)) == 1
+    ctx.wait_for_nodes(2, 120)
+    assert sorted(work.on_every_node(ctx, work.hostname)) == lab.HOSTS
+
+
+@slow
+def test_below_min_it_saves_while_ray_runs_and_then_fails_with_the_first_cause(start, baseline):
+    saved = []
+    ctx = start(
+        elastic_timeout=3,
+        recovery="reschedule, scale_in",
+        on_save=lambda status: saved.append((status.state, ray.get(ray.put(7)))),
+    )
+    node = work.members(ctx)[1]
+    ctx.pause()
+    lab.daemon(node, "raylet").kill()
+    wait_for(lambda: "SIGKILL" in ctx.logs(1))
+    ctx.isolate(node.host)
+    ctx.resume()
+    wait_for(lambda: ctx.status().state == "FAILED")
+    assert saved == [("DEGRADED", 7)]
+    assert baseline.left() == []
+    cause = f"node 1 on {node.host}: its raylet was killed by SIGKILL"
+    assert cause in ctx.status().reason
+    for later in (lambda: ctx.scale(2), ctx.wait_for_nodes, lambda: ray.put(1)):
+        with pytest.raises(ClusterError, match=cause):
+            later()
+
+
+@slow
+def test_a_failing_health_check_restarts_its_node_and_evacuate_switches_it(start):
+    def check():
+        import os
+
+        if os.path.exists("/tmp/leave") and os.unlink("/tmp/leave") is None:
+            raise Evacuate("spot instance")
+        return not os.path.exists("/tmp/sick")
+
+    saved = []
+    ctx = start(
+        num_ray_nodes=2,
+        ray_node_cpu_cores=1,
+        health_check=check,
+        health_interval=0.1,
+        health_grace=0,
+        on_save=saved.append,
+    )
+    node = work.members(ctx)[1]
+    flag(node.host, "sick").touch()
+    wait_for(lambda: work.members(ctx)[1].restarts)
+    flag(node.host, "sick").unlink()
+    node = work.await_successor(ctx, node)
+    assert not saved
+    flag(node.host, "leave").touch()
+    assert work.await_successor(ctx, node).id != node.id
+    assert [each.nodes[1].ray_node_id for each in saved] == [node.ray_node_id]
+
+
+@pytest.mark.parametrize("cores", [1, pytest.param(2, marks=slow)], ids=["with room", "without room"])
+def test_replace_lets_running_work_finish(start, cores):
+    ctx = start(num_ray_nodes=2, ray_node_cpu_cores=cores)
+    node = work.members(ctx)[1]
+    running = work.on(node, lambda: time.sleep(3) or "finished", num_cpus=1, max_retries=0)
+    wait_for(lambda: ray.available_resources().get("CPU", 0) < 2 * cores)
+    with pytest.raises(ClusterError, match="force=True"):
+        ctx.replace(0)
+    ctx.replace(1)
+    new = work.members(ctx)[1]
+    assert ray.get(running) == "finished"
+    assert work.on_every_node(ctx, lambda: membership().rank) == [0, 1]
+    steps = [(event.node, event.state) for event in ctx.events()]
+    assert (steps.index((new.id, "RUNNING")) < steps.index((node.id, "DRAINING"))) == (cores == 1)
+
+
+@slow
+def test_the_head_is_replaced_by_force(start):
+    ctx = start()
+    head = work.members(ctx)[0]
+    ctx.replace(0, force=True)
+    assert work.members(ctx)[0].id != head.id
+    ctx.wait_for_nodes(2, 60)
+    assert sorted(work.on_every_node(ctx, work.hostname)) == lab.HOSTS
+
+
+@slow
+def test_isolate_moves_work_off_a_host_and_readmit_lets_it_back(start):
+    ctx = start(num_ray_nodes=2, ray_node_cpu_cores=1)
+    head, node = work.members(ctx)
+    ctx.isolate(node.node_ip)
+    assert work.await_successor(ctx, node).host == head.host
+    ctx.scale("2:3")
+    wait_for(lambda: len(ctx.status().nodes) == 3 and ctx.status().isolated == [node.host])
+    ctx.readmit(node.host.upper())
+    assert ctx.wait_for_nodes(3, 60).membership.hosts == [head.host, head.host, node.host]
+
+
+@slow
+def test_check_nodes_tests_each_node_and_names_the_one_with_a_slow_network(start):
+    ctx = start()
+    node = work.members(ctx)[1]
+    lab.run_on(
+        node.host,
+        "tc",
+        "qdisc",
+        "add",
+        "dev",
+        "eth0",
+        "root",
+        "tbf",
+        "rate",
+        "200mbit",
+        "burst",
+        "256k",
+        "latency",
+        "50ms",
+    )
+    try:
+        report = ctx.check_nodes()
+    finally:
+        lab.run_on(node.host, "tc", "qdisc", "del", "dev", "eth0", "root")
+    assert all(row[test] > 0 for row in report["nodes"].values() for test in ("cpu", "memory", "disk", "network"))
+    assert [rank for rank, found in report["outliers"].items() if "network" in str(found)] == [1]
+
+
+@slow
+def test_bootstrap_failures_protect_the_cluster_until_resume(start):
+    ctx = start(
+        num_ray_nodes=1,
+        ray_node_cpu_cores=1,
+        pre_hook="echo checking; test ! -e /tmp/broken",
+        protected_failure_count=3,
+    )
+    actor = work.actor_on(work.members(ctx)[0])
+    for host in lab.HOSTS:
+        flag(host, "broken").touch()
+    ctx.scale("1:2")
+    wait_for(lambda: ctx.status().state == "PROTECTED")
+    assert "pre_hook failed" in ctx.status().reason
+    assert "checking" in ctx.logs(1)
+    assert work.count(actor) == 2
+    for host in lab.HOSTS:
+        flag(host, "broken").unlink()
+    assert len(work.messages(ctx, "bootstrap_failure")) == 3
+    ctx.resume()
+    ctx.wait_for_nodes(2, 60)

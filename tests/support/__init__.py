@@ -1,0 +1,25 @@
+"""What the tests share."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BARE_PYTHON = f"{sys.prefix}/bare/bin/python"  # has plain `ray` and nothing else
+
+
+def wait_for(condition, timeout=60):
+    """Returns the first true result of `condition`."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"not true after {timeout} s: {result!r}"
+        time.sleep(0.05)
+    return result
+
+
+def need(condition, reason):
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
