@@ -29,11 +29,12 @@ def _modules(paths: list[str], prefix: str) -> Iterator[Any]:
 @functools.cache
 def archive() -> bytes:
     """A zip of the sources with their bytecode. Spark itself insists on one minor version of Python."""
-    root: Any = sys.modules["zoo_cluster"]
+    folder = sys.modules["zoo_cluster"].__path__[0]
+    finder: Any = pkgutil.get_importer(os.path.dirname(folder))  # not the package's own loader, which may be pytest's
     unchecked_header = importlib.util.MAGIC_NUMBER + b"\1\0\0\0" + bytes(8)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as files:
-        for spec in [root.__spec__, *_modules(list(root.__path__), "zoo_cluster")]:
+        for spec in [finder.find_spec("zoo_cluster"), *_modules([folder], "zoo_cluster")]:
             stem = spec.name.replace(".", "/") + ("/__init__" if spec.submodule_search_locations else "")
             code = unchecked_header + marshal.dumps(spec.loader.get_code(spec.name))
             for name, data in ((f"{stem}.py", spec.loader.get_source(spec.name)), (f"{stem}.pyc", code)):

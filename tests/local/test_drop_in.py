@@ -1,0 +1,59 @@
+import inspect
+import os
+import subprocess
+import sys
+
+import pytest
+import ray
+import ray.util.spark
+
+from zoo_cluster import ClusterError, ConfigError
+from zoo_cluster.spark import MAX_NUM_WORKER_NODES, setup_ray_cluster, shutdown_ray_cluster
+
+
+def test_it_has_the_arguments_of_the_original():
+    ours, theirs = (
+        inspect.signature(each).parameters for each in (setup_ray_cluster, ray.util.spark.setup_ray_cluster)
+    )
+    assert list(ours) == list(theirs)
+    assert all(ours[name].default == theirs[name].default for name in list(theirs)[1:])
+    assert MAX_NUM_WORKER_NODES == ray.util.spark.MAX_NUM_WORKER_NODES
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"autoscale_upscaling_speed": 2},
+        {"num_gpus_head_node": 1},
+        {"min_worker_nodes": 0},
+        {"min_worker_nodes": 3},
+        {"colour": 1},
+        {"head_node_options": {"colour": 1}},
+    ],
+)
+def test_an_argument_that_cannot_be_honoured_is_refused_by_name(sc, arguments):
+    with pytest.raises(ConfigError, match=next(iter(arguments))):
+        setup_ray_cluster(max_worker_nodes=2, **arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.corner
+def test_a_plain_ray_init_and_the_client_address_connect(sc, baseline):
+    options = {
+        "worker_node_options": {"resources": {"w": 1}},
+        "object_store_memory_head_node": 10**8,
+        "object_store_memory_worker_node": 2 * 10**8,
+    }
+    address, remote = setup_ray_cluster(max_worker_nodes=MAX_NUM_WORKER_NODES, num_cpus_worker_node=2, **options)
+    try:
+        assert not ray.is_initialized()
+        with pytest.raises(ClusterError, match="already set up"):
+            setup_ray_cluster(max_worker_nodes=1)
+        assert ray.init().address_info["gcs_address"] == address
+        resources = ray.cluster_resources()
+        assert (resources["CPU"], resources["w"], resources["object_store_memory"]) == (4, 2, 5 * 10**8)
+        script = f"import ray; ray.init({remote!r}); print(ray.get(ray.remote(lambda: 42).remote()))"
+        assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).endswith("42\n")
+    finally:
+        shutdown_ray_cluster()
+    assert (ray.is_initialized(), os.environ.get("RAY_ADDRESS"), baseline.left()) == (False, None, [])
