@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Any, ClassVar
 
@@ -35,6 +35,10 @@ class _Run:
         self.windows = ExitStack()
         self.status_url: str | None = None
         self.ready = self.stopped = False
+
+    @property
+    def is_running(self) -> bool:
+        return self.ready and not self.cluster.is_ending
 
     def stop(self, reason: str = "the driver ended") -> None:
         if self.stopped or os.getpid() != self.pid:
@@ -81,15 +85,14 @@ class RayContext(Operations):
         self._run: _Run | None = None
         self._extras: dict[str, Any] = {}
         self._monitor: ProcessMonitor | None = None
-        usable = self.sc is not None and not spark_app.is_stopped(self.sc)
-        self.settings = self._sources(dict(self.sc._conf.getAll()) if usable else {}).settings
+        app = None
+        with suppress(StartupError):  # init() will say that it is stopped
+            app = self.sc and spark_app.describe(self.sc)
+        self.settings = Sources(app.conf if app else {}, self._arguments, app and app.files_folder).settings
         if self.settings.redis_password is not None:
             warnings.warn("redis_password is ignored: Ray has no Redis now, and a token replaces it.", stacklevel=2)
         if not (RayContext._current and RayContext._current.initialized):
             RayContext._current = self
-
-    def _sources(self, conf: Mapping[str, str]) -> Sources:
-        return Sources(conf, self._arguments, spark_app.files_folder(self.sc))
 
     @classmethod
     def get(cls, initialize: bool = True) -> "RayContext":
@@ -106,7 +109,7 @@ class RayContext(Operations):
 
     @property
     def initialized(self) -> bool:
-        return bool(self._run and self._run.ready and not self._run.cluster.is_ending)
+        return bool(self._run and self._run.is_running)
 
     def init(self, driver_cores: int = 0, **ray_init_kwargs: Any) -> dict[str, Any]:
         """Start the cluster and connect this process. Returns Ray's address info once every node takes tasks.
@@ -130,15 +133,10 @@ class RayContext(Operations):
 
     def _start_or_share(self, request: tuple[int, dict[str, Any]]) -> None:
         self.sc = self._given_sc or spark_app.active_context() or sessions.init_spark_on_local("*")
-        app = spark_app.SparkApp(self.sc)
-        sources, run = self._sources(app.conf), RayContext._running
+        app = spark_app.describe(self.sc)
+        sources, run = Sources(app.conf, self._arguments, app.files_folder), RayContext._running
         self.settings, self._monitor = sources.settings, None
-        if (
-            run
-            and run.pid == os.getpid()
-            and not run.cluster.is_ending
-            and not spark_app.is_stopped(run.cluster.app.context)
-        ):
+        if run and run.pid == os.getpid() and run.is_running and run.cluster.app.context is self.sc:
             differing = model.differences(run.cluster.settings, sources.settings)
             if differing := differing + ["the arguments of init()"] * (request != run.request):
                 raise ConfigError(

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 import ray
-from support import apps, lab, wait_for, work
+from support import lab, wait_for, work
 from support.drivers import driver
 
 pytestmark = pytest.mark.slow

@@ -1,12 +1,10 @@
 import json
 import os
-import re
 import subprocess
 import sys
 
-import psutil
 import pytest
-from support import BARE_PYTHON, ROOT, apps, lab, wait_for
+from support import BARE_PYTHON, ROOT, apps, lab
 from support.drivers import Program
 
 pytestmark = pytest.mark.slow

@@ -123,7 +123,7 @@ class Baseline:
         deadline = time.monotonic() + timeout
         while (left := self.left(**keywords)) and time.monotonic() < deadline:
             time.sleep(0.05)
-        assert not left
+        assert not left, left
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import re
 import socket
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -45,13 +46,13 @@ def active_context() -> Any:
     return SparkContext._active_spark_context
 
 
-def files_folder(context: Any) -> str | None:
-    """Where this process finds what `--files` shipped."""
-    if context is None or is_stopped(context):
-        return None
-    from pyspark import SparkFiles
-
-    return str(SparkFiles.getRootDirectory())
+def describe(context: Any) -> "SparkApp":
+    """On a thread of its own: PySpark's SIGINT handler breaks a call to the JVM that the main thread is in."""
+    pool = ThreadPoolExecutor(1, "zoo_cluster-spark")
+    try:
+        return pool.submit(SparkApp, context).result()
+    finally:
+        pool.shutdown(wait=False)
 
 
 def has_jvm() -> bool:
@@ -77,6 +78,10 @@ class SparkApp:
             raise StartupError("The SparkContext is stopped. Create a new one, and pass it to RayContext.")
         self.context, self.jvm, self.scala = context, context._jvm, context._jsc.sc()
         self.conf = dict(context._conf.getAll())
+        self.version, self.files_folder = (
+            str(context.version),
+            str(self.jvm.org.apache.spark.SparkFiles.getRootDirectory()),
+        )
         self.master, self.name = str(context.master), str(context.appName)
         self.local = is_local_master(self.master)
         self.dynamic = self._flag("spark.dynamicAllocation.enabled") and not self.local

@@ -52,7 +52,7 @@ class Cluster:
     ) -> None:
         """Checks all that can be checked, and starts nothing."""
         self.app, self.settings = app, sources.settings
-        settings, ray_version = self.settings, versions.check_driver(app.context.version)
+        settings, ray_version = self.settings, versions.check_driver(app.version)
         if settings.include_webui:
             versions.check_dashboard()
         token = ray_auth.choose_token(ray_version, settings.env)

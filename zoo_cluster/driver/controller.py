@@ -83,7 +83,7 @@ class Controller:
         self._reconciler = Reconciler(self.ledger, self.intake)
         self._passed_at = self._chores_at = self._rest_until = -1.0
         self._spared: int | None = None
-        self._last_error = ""
+        self._last_error, self._claim = "", threading.Lock()
         self.mailbox.thread = threading.Thread(target=self._run, name="zoo_cluster-controller", daemon=True)
 
     def start(self) -> None:
@@ -99,15 +99,13 @@ class Controller:
         self.mailbox.post(lambda: self.ledger.end(reason, failed=failed))
 
     def join(self) -> None:
-        assert self.mailbox.thread
-        if self.mailbox.thread.ident is None:
-            self.server.close()
-            self.mailbox.close()
-            self.loop.close()
+        if self._claim.acquire(blocking=False):  # the start was interrupted before the thread ran
+            self.ledger.end("its start was interrupted", failed=False)
+            self._close()
         # Not Thread.join alone: an interrupted one marks a living thread as ended.
         while not self.mailbox.closed:
             time.sleep(0.005)
-        if self.mailbox.thread.ident is not None:
+        if self.mailbox.thread and self.mailbox.thread.is_alive():
             self.mailbox.thread.join()
 
     def snapshot(self) -> Snapshot:
@@ -128,20 +126,25 @@ class Controller:
             peer.close()
 
     def _run(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            return
         try:
-            self.ledger.outside.record(EventKind.CLUSTER_STATE, "the cluster is STARTING", state="STARTING")
+            self.journal.record(EventKind.CLUSTER_STATE, "the cluster is STARTING", state="STARTING")
             while not self.ledger.is_ending:
                 self._turn()
             self._guarded(self._take_down)
         finally:
-            for work in (self.agents.close, *self.at_end, self.server.close, self.launcher.stop):
-                self._guarded(work)
-            self._ended = time.monotonic()
-            final = ClusterState.FAILED if self.ledger.failed else ClusterState.STOPPED
-            self._guarded(lambda: self.ledger.move_cluster(final, self.fleet.reason))
-            self.loop.close()
-            self.mailbox.close()
-            _living.discard(self)
+            self._close()
+
+    def _close(self) -> None:
+        for work in (self.agents.close, *self.at_end, self.server.close, self.launcher.stop):
+            self._guarded(work)
+        self._ended = time.monotonic()
+        final = ClusterState.FAILED if self.ledger.failed else ClusterState.STOPPED
+        self._guarded(lambda: self.ledger.move_cluster(final, self.fleet.reason))
+        self.loop.close()
+        self.mailbox.close()
+        _living.discard(self)
 
     def _guarded(self, work: Callable[[], object]) -> None:
         try:

@@ -42,10 +42,10 @@ class _CallsBack(Acceptor):
 
 
 def examine(app: SparkApp, settings: Settings) -> list[Finding]:
-    ray_version = versions.check_driver(app.context.version)
+    ray_version = versions.check_driver(app.version)
     if settings.include_webui:
         versions.check_dashboard()
-    findings = [Finding("driver", False, f"Ray {ray_version}, Spark {app.context.version} on {app.master}")]
+    findings = [Finding("driver", False, f"Ray {ray_version}, Spark {app.version} on {app.master}")]
     if app.dynamic:
         app.context.parallelize([0], 1).count()  # so that there is an executor to examine
     allocation, shape = errands.settled_allocation(app, PATIENCE), Shape()

@@ -8,9 +8,10 @@ import ctypes
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -51,8 +52,16 @@ def add(hook: Callable[[], object]) -> None:
 
 
 def run_first_at_exit() -> None:
-    atexit.unregister(run)
-    atexit.register(run)
+    atexit.unregister(_run_at_exit)
+    atexit.register(_run_at_exit)
+
+
+def _run_at_exit() -> None:
+    run()
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        # CPython ends by SIGINT only if the last string that it executed was interrupted, and imports execute some.
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def remove(hook: Callable[[], object]) -> None:
