@@ -2,9 +2,12 @@ import os
 import subprocess
 import sys
 import threading
+import time
+from contextlib import suppress
 
 import pytest
 import ray
+from py4j.protocol import Py4JJavaError
 from support import BARE_PYTHON, apps, lab, wait_for, work
 
 from zoo_cluster import RayContext, membership
@@ -66,7 +69,7 @@ def test_objects_spill_to_sparks_local_dirs(start):
     node = work.members(ctx)[1]
     refs = [work.on(node, lambda n: bytes([n]) * 30_000_000, n) for n in range(5)]
     assert [ray.get(work.on(node, lambda data: data[-1], ref)) for ref in refs] == list(range(5))
-    assert list(lab.path_on(node.host, "/tmp").glob("spark-*/*/zoo-*-spill/ray_spilled_objects*/*"))
+    assert list(lab.path_on(node.host, "/tmp").glob("spark-*/*/*/zoo-*-spill/ray_spilled_objects*/*"))
 
 
 def test_nothing_is_sent_outside_the_cluster(start):
@@ -93,11 +96,11 @@ def test_nothing_is_sent_outside_the_cluster(start):
 
 @pytest.mark.slow
 def test_a_wait_for_busy_slots_says_so_and_goes_on(sc, capfd):
-    import time
+    def hold_all_slots():
+        with suppress(Py4JJavaError):  # it is cancelled
+            sc.parallelize(range(4), 4).foreach(lambda _: time.sleep(600))
 
-    hog = threading.Thread(
-        target=lambda: pytest.raises(Exception, sc.parallelize(range(4), 4).foreach, lambda _: time.sleep(600))
-    )
+    hog = threading.Thread(target=hold_all_slots)
     hog.start()
     wait_for(lambda: slots_in_use(sc) == 4)
     busy, ctx = sc.statusTracker().getActiveJobsIds(), RayContext(sc)

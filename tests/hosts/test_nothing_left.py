@@ -268,7 +268,7 @@ for ending in (lambda: sys.exit(0), lambda: os.kill(os.getpid(), signal.SIGTERM)
     say("child", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
     with driver(sc, UP + forks + LIVES) as program:
-        assert [program.expect("SAY child", 30) for _ in range(3)][1:] == ["-15", "0"]
+        assert [program.expect("SAY child", 30) for _ in range(3)] == ["0", "-15", "0"]
         program.expect("SAY lives")
         assert program.wait() == 0
 

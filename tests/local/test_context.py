@@ -1,6 +1,7 @@
 import gc
 import os
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -165,7 +166,7 @@ def test_a_worker_beyond_ray_node_memory_is_killed_with_the_reason(start):
     ctx = start(ray_node_memory="1g", ray_node_cpu_cores=1)
     actor = work.actor_on(work.members(ctx)[0])
     with pytest.raises(ray.exceptions.ActorDiedError, match="out of memory.*Raise ray_node_memory"):
-        ray.get(actor.call.remote(lambda: [b"x" * 1_200_000_000, __import__("time").sleep(60)] and None))
+        ray.get(actor.call.remote(lambda: len([b"x" * 1_200_000_000, time.sleep(60)])))
     assert work.on_every_node(ctx, work.hostname) == ["driver"]
 
 

@@ -77,7 +77,7 @@ class Program:
         self.process.kill()
         self.process.wait()
         self.process.stdin.close()
-        print(self.output[-6000:])
+        print(self.output[-6000:], end="")
 
 
 def driver(sc, body, before="", **env):

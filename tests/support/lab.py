@@ -84,7 +84,7 @@ def folders(hosts=None):
     for host in hosts or ["driver", *HOSTS]:
         with suppress(OSError):
             found += path_on(host, "/tmp").glob("zoo-??????????")
-            found += path_on(host, "/tmp").glob("spark-*/*/zoo-*")
+            found += path_on(host, "/tmp").glob("spark-*/*/*/zoo-*")
     return set(found)
 
 

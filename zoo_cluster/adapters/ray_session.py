@@ -1,5 +1,6 @@
 """This process's connection to Ray: pinned to one raylet, and able to outlive the head."""
 
+import ctypes
 import faulthandler
 import logging
 import os
@@ -27,6 +28,24 @@ class Door(NamedTuple):
 def is_connected() -> bool:
     ray = sys.modules.get("ray")
     return ray is not None and hasattr(ray, "is_initialized") and bool(ray.is_initialized())
+
+
+def _disown_in_child() -> None:
+    """As a forked child exits, Ray would tear down the connection that it shares with its parent."""
+    if not (_last_job and is_connected()):
+        return
+    private = sys.modules["ray"]._private
+    worker = private.worker.global_worker
+    for held in (dict(vars(worker)), dict(vars(private.state.state))):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))  # never freed
+    worker.set_is_connected(False)
+    del worker.core_worker
+    with suppress(AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)  # ends it, with its status, before Ray's native exit handlers
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
 
 
 def connected_to() -> str | None:

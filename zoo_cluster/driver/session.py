@@ -1,6 +1,7 @@
 """The thread that connects this process to Ray and disconnects it, and what Ray calls meet in between."""
 
 import atexit
+import os
 import queue
 import sys
 import threading
@@ -22,7 +23,7 @@ class DriverSession:
     """Ray's own connect and shutdown can block for long, so neither the controller nor the user waits in them."""
 
     def __init__(self, plan: Plan, keywords: Mapping[str, Any]) -> None:
-        self._plan, self._keywords = plan, keywords
+        self._plan, self._keywords, self._pid = plan, keywords, os.getpid()
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # Started now, because Python starts no thread while it exits.
         self._thread = threading.Thread(target=self._run, name="zoo_cluster-ray", daemon=True)
@@ -53,6 +54,8 @@ class DriverSession:
     def _prepare(self) -> None:
         plan = self._plan
         self.environment.set({**ray_options.link_environment(plan["lease"]), "RAY_ADDRESS": None})
+        # When its raylet fails, Ray ends a process unless this one lives. By default it looks at the parent.
+        self.environment.set({"RAY_RAYLET_PID": str(os.getpid())})
         self.environment.set(ray_options.auth_environment(plan["token"]))
         try:
             import_module("ray")
@@ -80,6 +83,8 @@ class DriverSession:
     def _before_call(self) -> None:
         if threading.current_thread() is self._thread:
             return
+        if os.getpid() != self._pid:
+            raise ClusterError("Ray cannot be used in a forked child. Start a new process, and call attach() there.")
         if refusal := self._refusal:
             if self._door or not ray_session.is_connected():  # the user may have connected to something else
                 raise refusal()

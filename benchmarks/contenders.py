@@ -1,0 +1,149 @@
+"""One round of one contender, in a new driver process: `contenders.py NAME` prints its figures as JSON."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from statistics import median
+
+NAME = sys.argv[1]
+if NAME == "ray.util.spark":
+    os.environ["RAY_AUTH_MODE"] = "disabled"  # it does not start otherwise
+elif NAME == "ray start":
+    os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+import psutil  # noqa: E402
+import ray  # noqa: E402
+from measuring import MB, pss, spark_with_executors_up, timed, until  # noqa: E402
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy  # noqa: E402
+from support import lab  # noqa: E402
+
+STOP_LIMIT, RECOVERY_LIMIT = 15, 90
+
+
+class Ours:
+    def __init__(self):
+        from zoo_cluster import RayContext
+
+        self.sc, self.make = spark_with_executors_up(), RayContext
+
+    def start(self):
+        self.ctx = self.make(self.sc)
+        self.ctx.init()
+
+    def stop(self):
+        self.ctx.stop()
+
+
+class RayOnSpark:
+    def __init__(self):
+        import ray.util.spark  # noqa: F401
+        from pyspark.sql import SparkSession
+
+        self.spark = SparkSession(spark_with_executors_up())
+
+    def start(self):
+        ray.util.spark.setup_ray_cluster(max_worker_nodes=2, num_cpus_worker_node=2, num_gpus_worker_node=0)
+        ray.init()
+
+    def stop(self):
+        ray.util.spark.shutdown_ray_cluster()
+
+
+class ByHand:
+    """The same layout as ours: the head on one host, then a worker and the driver's node side by side."""
+
+    stop = None
+
+    def start(self):
+        def ray_start(host, *options):
+            enter = ["nsenter", "-t", str(lab.init_of(host)), "-m", "-u", "-n", "-p"]
+            return subprocess.Popen(
+                [*enter, "ray", "start", "--disable-usage-stats", *options], stdout=subprocess.DEVNULL
+            )
+
+        head, short = "10.77.0.11:6379", os.environ["LAB_LOGS"]
+        assert (
+            ray_start("host1", "--head", "--num-cpus=2", "--node-ip-address=10.77.0.11", f"--temp-dir={short}").wait()
+            == 0
+        )
+        others = [
+            ray_start(host, f"--address={head}", f"--num-cpus={cpus}", f"--node-ip-address={ip}")
+            for host, cpus, ip in (("host2", 2, "10.77.0.12"), ("driver", 0, "10.77.0.1"))
+        ]
+        assert [each.wait() for each in others] == [0, 0]
+        ray.init(head)
+
+
+def workers():
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")}
+
+
+def on(node_id, function, *arguments):
+    return function.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False)).remote(*arguments)
+
+
+nothing = ray.remote(lambda: None)
+
+
+def start(contender):
+    contender.start()
+    assert until(lambda: len(workers()) == 2, 120)
+    ray.get([on(node_id, nothing) for node_id in workers()])
+
+
+def tasks_per_second():
+    return median([3000 / timed(lambda: ray.get([nothing.remote() for _ in range(3000)])) for _ in range(6)][1:])
+
+
+def transfer_speed():
+    import numpy
+
+    one, other = workers()
+    make, read, speeds = ray.remote(lambda: numpy.ones(100 * MB, "u1")), ray.remote(lambda data: len(data)), []
+    for _ in range(12):
+        ray.wait([block := on(one, make)], fetch_local=False)
+        speeds.append(100 / timed(lambda block=block: ray.get(on(other, read, block))))
+    return median(speeds[3:])
+
+
+def recovery():
+    before = workers()
+    node_id = next(name for name, node in before.items() if "node:__internal_head__" not in node["Resources"])
+    raylet = next(
+        each
+        for each, line in lab.processes().items()
+        if lab.name_of(each) == "raylet" and f"--node_id={node_id}" in line
+    )
+    raylet.kill()
+    if until(lambda: workers().keys() - before.keys(), RECOVERY_LIMIT):
+        ray.get(on(min(workers().keys() - before.keys()), nothing))
+
+
+def main():
+    contender = {"zoo_cluster": Ours, "ray.util.spark": RayOnSpark, "ray start": ByHand}[NAME]()
+    baseline = lab.Baseline()
+    try:
+        figures = {"start": timed(lambda: start(contender))}
+        if NAME == "zoo_cluster":
+            figures["steps"] = contender.ctx._cluster.steps_of_start()
+        time.sleep(5)
+        figures["memory"] = pss(baseline.processes())
+        if NAME != "ray.util.spark":
+            figures |= {"tasks": tasks_per_second(), "transfer": transfer_speed()}
+        if contender.stop:
+            figures["recovery"] = timed(recovery)
+            figures["stop"] = timed(lambda: [contender.stop(), until(lambda: not baseline.processes(), STOP_LIMIT)])
+            figures["left"] = len(baseline.processes())
+        print("FIGURES", json.dumps(figures), flush=True)
+    finally:
+        ray.shutdown()
+        for each in baseline.processes():
+            with suppress(psutil.Error):
+                each.kill()
+
+
+main()
