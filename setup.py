@@ -24,7 +24,7 @@ setup(
             *DATA,
             *YARN,
             *("ray[default,train,serve,client]", "pytest", "pytest-timeout", "pytest-xdist", "build", "pex"),
-            *("ipykernel", "nbclient", "prometheus_client", "scikit-learn"),
+            *("ipykernel", "nbclient", "prometheus_client", "scikit-learn", "pyspark[connect]", "pip"),
         ],
         "dev": ["ruff", "mypy", "types-psutil", "matplotlib"],
     },

@@ -69,7 +69,7 @@ def test_objects_spill_to_sparks_local_dirs(start):
     node = work.members(ctx)[1]
     refs = [work.on(node, lambda n: bytes([n]) * 30_000_000, n) for n in range(5)]
     assert [ray.get(work.on(node, lambda data: data[-1], ref)) for ref in refs] == list(range(5))
-    assert list(lab.path_on(node.host, "/tmp").glob("spark-*/*/*/zoo-*-spill/ray_spilled_objects*/*"))
+    assert list(lab.path_on(node.host, "/tmp").glob("spark-*/*/*/zoo-*-spill/spill/ray_spilled_objects*/*"))
 
 
 def test_nothing_is_sent_outside_the_cluster(start):
@@ -132,7 +132,7 @@ def test_speculative_and_retried_tasks_add_no_node(sc, start):
     def attempts():
         return sum(
             store.taskCount(stage, 0)
-            for job in range(sc._jsc.sc().dagScheduler().nextJobId().get())
+            for job in range(sc._jsc.sc().dagScheduler().nextJobId())
             for stage in sc.statusTracker().getJobInfo(job).stageIds
         )
 

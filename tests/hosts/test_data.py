@@ -81,7 +81,7 @@ def test_datasets_made_in_ray_reach_spark_and_outlive_the_cluster(spark, start):
     ]
     with pytest.raises(ConfigError, match="no type for column 'data'"):
         ctx.to_spark(ray.data.range_tensor(4, shape=(2, 2)))
-    assert not [path for folder in lab.folders() for path in folder.glob("blocks/*")]
+    assert not [path for folder in lab.folders() for path in folder.glob("spill/blocks/*")]
     ctx.stop()
     assert frames[0].groupBy().sum().first()[0] == 250_000
     assert frames[1].collect() == [(None, 1), ("x", 200)]
@@ -108,7 +108,7 @@ def test_a_retried_task_adds_no_rows_and_more_than_the_store_spills(spark, start
         3 * 10**8,
     )
     assert received() - before < 2 * 10**7, "rows passed through the driver's host"
-    assert [path for folder in lab.folders() for path in folder.glob("ray_spilled_objects*/*")]
+    assert [path for folder in lab.folders() for path in folder.glob("spill/ray_spilled_objects*/*")]
 
 
 def test_blocks_outlive_spark_workers_a_restart_and_a_scale_in(spark, start):

@@ -1,3 +1,4 @@
+import os
 import time
 
 import pytest
@@ -117,10 +118,8 @@ GPUS = {"spark__executor__resource__gpu__amount": 2}
 )
 def test_each_node_gets_its_own_gpus(start, slots):
     """The devices are declared by a discovery script. No real GPU is used."""
-    import os
-
     ctx = start(num_ray_nodes=4, slots=slots)
-    seen = work.on_every_node(ctx, lambda: (work.hostname(), os.environ["CUDA_VISIBLE_DEVICES"]), num_gpus=1)
+    seen = work.on_every_node(ctx, lambda: (os.uname().nodename, os.environ["CUDA_VISIBLE_DEVICES"]), num_gpus=1)
     assert sorted(seen) == [(host, gpu) for host in lab.HOSTS for gpu in "01"]
     assert seen == [(node.host, *node.gpus) for node in work.members(ctx)]
     assert ray.cluster_resources()["GPU"] == 4

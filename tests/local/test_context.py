@@ -66,7 +66,7 @@ def test_running_the_init_cell_again_reuses_the_cluster_or_says_to_stop_it(sc, s
     with pytest.raises(ConfigError, match="differ from it: num_ray_nodes, pre_hook. Stop it first"):
         start(num_ray_nodes=1)
     assert work.count(actor) == 2
-    assert RayContext.get() is again
+    assert RayContext.get().status().id == again.status().id
     ray.shutdown()
     assert len(ray.nodes()) == 3
     assert ray.get(ray.put(1)) == 1

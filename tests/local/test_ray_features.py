@@ -1,5 +1,6 @@
 """The fast start takes nothing away from Ray."""
 
+import inspect
 import json
 import os
 import re
@@ -62,11 +63,9 @@ def test_ray_data(start):
 def test_ray_train(start, tmp_path):
     from ray import train
 
-    try:
+    if "v2" in inspect.getfile(train.RunConfig.__post_init__):
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-
-        assert train.RunConfig.__module__.startswith("ray.train.v2")
-    except (ImportError, AssertionError):
+    else:
         from ray.train.data_parallel_trainer import DataParallelTrainer
 
     def loop():

@@ -75,7 +75,7 @@ def test_prints_arrive_once_and_logs_and_events_are_kept(start, tmp_path, capfd)
     wait_for(lambda: heartbeat.read_text() != first_beat)
     ray.get(work.on(work.members(ctx)[0], lambda: print("<last>")))
     ctx.stop()
-    assert sorted(re.findall("<(.*)>\n", capfd.readouterr().out)) == ["apple", "last", "pear"]
+    assert sorted(re.findall(r"<(\w+)>\n", capfd.readouterr().out)) == ["apple", "last", "pear"]
     assert "<pear>" in ctx.logs(1)
     assert [path.parts[-3][:6] for path in tmp_path.rglob("worker-*.out") if "<pear>" in path.read_text()] == ["node-1"]
     stored = [

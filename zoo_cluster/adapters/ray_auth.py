@@ -42,19 +42,23 @@ def choose_token(ray_version: str, env: Mapping[str, str]) -> str | None:
 
 
 class Environment:
-    """Sets variables for Ray, and puts back what was there."""
+    """Sets variables for Ray, and puts back what was there unless someone has changed them since."""
 
     def __init__(self) -> None:
         self._earlier: dict[str, str | None] = {}
+        self._ours: dict[str, str | None] = {}
 
     def set(self, values: Mapping[str, str | None]) -> None:
         for name, value in values.items():
             self._earlier.setdefault(name, os.environ.get(name))
+            self._ours[name] = value
             _assign(name, value)
 
     def restore(self) -> None:
         while self._earlier:
-            _assign(*self._earlier.popitem())
+            name, value = self._earlier.popitem()
+            if os.environ.get(name) == self._ours[name]:
+                _assign(name, value)
 
 
 def _assign(name: str, value: str | None) -> None:

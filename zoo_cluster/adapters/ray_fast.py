@@ -101,14 +101,12 @@ def start(
     if options.keys() <= _DIRECT:
         values = {_RENAMED.get(name, name.replace("-", "_")): value for name, value in options.items()}
         head = values.pop("head", False)
-        values["ray_client_server_port"] = values.get("ray_client_server_port") or None
         values |= {"include_dashboard": dashboard, "node_name": options["node-ip-address"]}
         node_module.Node(RayParams(**values), head=head, shutdown_at_exit=False, spawn_reaper=False)
     else:
         from ray.scripts.scripts import start as command_line
 
-        os.environ["RAY_START_HOOK"] = ray_public.HOOK
-        os.environ[ray_public.TEMP_DIR] = options["temp-dir"]
+        os.environ.update(ray_public.hook_environment(options))
         command_line.main([*ray_options.arguments(options), "--disable-usage-stats"], standalone_mode=False)
     for node in helpers:
         threading.Thread(target=_stream_logs, args=[node], daemon=True).start()

@@ -84,7 +84,8 @@ def _node(node: Any) -> Message:
         return {"dead": True, "idle": 0, "working": False, "total": {}, "free": {}}
     total, free = dict(node.total_resources), dict(node.available_resources)
     taken = any(free.get(name, 0) < amount for name, amount in total.items() if name != "object_store_memory")
-    working = taken or any("Busy workers" in line for line in node.node_activity)
+    # The list of activities is not cleared when a node falls idle.
+    working = taken or (not node.idle_duration_ms and any("Busy workers" in line for line in node.node_activity))
     return {"dead": False, "idle": node.idle_duration_ms / 1000, "working": working, "total": total, "free": free}
 
 

@@ -50,8 +50,9 @@ def for_node(plan: Plan, seat: Seat, budget: Budget, home: str, head: str | None
             "include-dashboard": str(plan["dashboard"]),
             "dashboard-host": seat["ip"],
             "dashboard-port": ports.take(),
-            "ray-client-server-port": ports.take() if plan["client_server"] else 0,
         }
+        if plan["client_server"]:
+            options["ray-client-server-port"] = ports.take()
     else:
         options["address"] = head
     left_out = (HEAD_ONLY if head else set()) | (FOR_EXECUTORS if seat["on_driver"] else set())

@@ -1,5 +1,6 @@
 """Start a node with Ray's public `ray start`: slower and heavier, but it relies on little."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,26 +8,26 @@ from typing import Any
 
 from . import ray_options
 
-HOOK = f"{__name__}.hook"
-TEMP_DIR = "ZOO_CLUSTER_RAY_DIR"
+_FOR_HOOK = "ZOO_CLUSTER_RAY_PARAMS"
+
+
+def hook_environment(options: ray_options.Options) -> dict[str, str]:
+    params = {"temp_dir": options["temp-dir"], "ray_client_server_port": options.get("ray-client-server-port")}
+    return {"RAY_START_HOOK": f"{__name__}.hook", _FOR_HOOK: json.dumps(params)}
 
 
 def start(options: ray_options.Options) -> None:
-    env = {
-        "RAY_kill_child_processes_on_worker_exit_with_raylet_subreaper": "true",
-        **os.environ,
-        "RAY_START_HOOK": HOOK,
-        TEMP_DIR: options["temp-dir"],
-    }
+    env = {"RAY_kill_child_processes_on_worker_exit_with_raylet_subreaper": "true", **os.environ}
+    env |= hook_environment(options)
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
     if code := subprocess.call([*command, *ray_options.arguments(options)], env=env):
         raise RuntimeError(f"`ray start` exited with status {code}")
 
 
 def hook(ray_params: Any, head: bool) -> None:
-    """Runs inside `ray start`, whose older releases ignore --temp-dir on a worker."""
+    """Runs inside `ray start`, which has no option for "no client server", and used to ignore a worker's --temp-dir."""
     del os.environ["RAY_START_HOOK"]
-    ray_params.temp_dir = os.environ.pop(TEMP_DIR)
+    vars(ray_params).update(json.loads(os.environ.pop(_FOR_HOOK)))
     keep_dashboard_at_home(os.path.dirname(ray_params.temp_dir))
 
 

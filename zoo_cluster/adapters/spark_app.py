@@ -88,7 +88,7 @@ class SparkApp:
         self.managed = self.master.startswith(("yarn", "k8s"))
         self.hosts: dict[str, str] = {}
         self._known: dict[str, Executor] = {}
-        self._grew_at = time.monotonic()
+        self._grew_at, self._registering = 0.0, False
         self._standalone: tuple[int, int] | None = None
 
     def _flag(self, name: str) -> bool:
@@ -165,7 +165,7 @@ class SparkApp:
         for name in set(names) - self._known.keys():
             with suppress(Exception):  # the status store hears of an executor a moment later
                 self._known[name] = self._describe(name)
-                self._grew_at = time.monotonic()
+        self._registering = not self._known.keys() >= set(names)
         leaving = backend.executorsPendingDecommission().keySet().mkString(",").split(",")
         found = (self._known[name] for name in sorted(names, key=lambda n: (len(n), n)) if name in self._known)
         return {each.id: replace(each, decommissioning=each.id in leaving) for each in found}
@@ -175,7 +175,7 @@ class SparkApp:
         host, cores, gpus = summary.hostPort().rpartition(":")[0], summary.totalCores(), summary.resources().get("gpu")
         if not host or not cores:
             raise LookupError(name)
-        self.hosts[name] = host
+        self.hosts[name], self._grew_at = host, max(self._grew_at, summary.addTime().getTime() / 1000)
         return Executor(name, host, cores, tuple(gpus.get().addresses()) if gpus.isDefined() else ())
 
     def _counts(self, executors: dict[str, Executor]) -> tuple[int | None, int | None]:
@@ -192,28 +192,27 @@ class SparkApp:
         """Its conf need not tell: a standalone master hands out whatever is free."""
         cap, each = self._number("spark.cores.max"), self._number("spark.executor.cores")
         count, cores = len(executors), sum(executor.cores for executor in executors.values())
-        quiet = time.monotonic() - self._grew_at
+        quiet = 0 if self._registering else time.time() - self._grew_at
         if cap and cores + (each or 1) > cap:
             return count, count
         if (told := self._ask_master()) is None:
             return (count, count) if quiet > SETTLE else None
-        granted, workers = told
-        if cores < granted and quiet < 6 * SETTLE:
-            return None
-        most = sum(size // each for size in workers) if each else len(workers)
-        return count, max(count, min(most, cap // (each or 1)) if cap else most)
+        alone, workers = told
+        most = sum(min(size // each if each else 1, memory // self.heap("executor")) for size, memory in workers)
+        most = min(most, cap // (each or 1)) if cap else most
+        return (count, max(count, most)) if count >= most or quiet > SETTLE * (3 if alone else 1) else None
 
-    def _ask_master(self) -> tuple[int, list[int]] | None:
-        """The cores that it has granted, and those of each worker."""
+    def _ask_master(self) -> tuple[bool, list[tuple[int, int]]] | None:
+        """Whether it has no other application, and each worker's cores and memory. It does not say what is free."""
         with suppress(Exception):
             jvm, spark = self.jvm, self.jvm.org.apache.spark
             address = spark.rpc.RpcAddress.fromSparkURL(self.master.split(",")[0])
             master = self.scala.schedulerBackend().rpcEnv().setupEndpointRef(address, "Master")
             request = getattr(getattr(spark.deploy, "DeployMessages$RequestMasterState$"), "MODULE$")
             timeout = spark.rpc.RpcTimeout(jvm.scala.concurrent.duration.Duration.apply("2s"), "zoo_cluster")
-            state, ours = master.askSync(request, timeout, any_class(jvm)), self.context.applicationId
-            granted = next(app.coresGranted() for app in state.activeApps() if app.id() == ours)
-            return granted, [worker.cores() for worker in state.workers() if worker.isAlive()]
+            state = master.askSync(request, timeout, any_class(jvm))
+            workers = [(worker.cores(), worker.memory() * MIB) for worker in state.workers() if worker.isAlive()]
+            return len(state.activeApps()) == 1, workers
         return None
 
 

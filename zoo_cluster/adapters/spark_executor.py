@@ -57,7 +57,13 @@ def python_path() -> str:
 
 def environment(keep: list[str]) -> dict[str, str]:
     """This task's, without Spark's thread limit, its secret, or the address of some other Ray."""
-    dropped = {"OMP_NUM_THREADS", "PYTHON_WORKER_FACTORY_SECRET", "RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH", "RAY_RAYLET_PID"}
+    dropped = {
+        "OMP_NUM_THREADS",
+        "PYTHON_WORKER_FACTORY_SECRET",
+        "RAY_ADDRESS",
+        "RAY_AUTH_TOKEN_PATH",
+        "RAY_RAYLET_PID",
+    }
     env = {name: value for name, value in os.environ.items() if name not in dropped.difference(keep)}
     return {**env, "PYTHONPATH": python_path()}
 

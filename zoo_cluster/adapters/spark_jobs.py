@@ -65,6 +65,7 @@ class Job:
         needs: tuple[int, int] | None = None,
     ) -> None:
         """`needs` is the CPUs and GPUs of one task, where it is not to be Spark's default."""
+        self._app = app
         with described(app.context, description):
             self.rdd = placed(app, items).mapPartitions(task)
             if needs:
@@ -83,12 +84,18 @@ class Job:
         try:
             self._future.get()
         except Exception as error:
-            text = str(error)
-            return (
-                None
-                if re.search(r"Job \d+ cancelled|CancellationException|SPARK_JOB_CANCELLED", text)
-                else explain(text)
-            )
+            if not re.search(r"Job \d+ cancelled|CancellationException|SPARK_JOB_CANCELLED", str(error)):
+                return explain(str(error), self._host_of_failure())
+        return None
+
+    def _host_of_failure(self) -> str | None:
+        with suppress(Exception):
+            self._app.scala.listenerBus().waitUntilEmpty(2000)
+            stage = self._app.context.statusTracker().getJobInfo(self._future.jobIds()[0]).stageIds[0]
+            tasks = self._app.scala.statusStore().taskList(stage, 0, 1000).iterator()
+            while tasks.hasNext():
+                if (task := tasks.next()).status() == "FAILED":
+                    return str(task.host())
         return None
 
     def cancel(self) -> None:
@@ -96,15 +103,15 @@ class Job:
             self._future.cancel(True)
 
 
-def explain(text: str) -> str:
+def explain(text: str, host: str | None) -> str:
     """A failed job's stack traces, cut down to where it failed and why."""
-    where = re.search(r"\(TID \d+\) \((\S+) executor", text)
-    python = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", text.partition("\n\tat ")[0], re.MULTILINE)
-    lines = [line for line in text.splitlines() if line.strip() and not line.startswith("\tat ")]
-    cause = python[-1] if python else " ".join(lines[1:4] or lines)
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("\t")]
+    python = [line for line in lines if re.match(r"(?!java\.|org\.)[\w.]*(Error|Exception): |\S*python\S*: ", line)]
+    java = [line.removeprefix("Caused by: ") for line in lines if line.startswith("Caused by: ")]
+    cause = (python or java or lines or ["no reason given"])[-1]
     remedy = " Set PYSPARK_PYTHON to the same version as the driver's, or ship that with --archives."
     about_python = "VERSION_MISMATCH" in text or "different version" in text or "Cannot run program" in text
-    return f"a Spark task failed{f' on {where[1]}' if where else ''}: {cause[:900]}{remedy if about_python else ''}"
+    return f"a Spark task failed{f' on {host}' if host else ''}: {cause[:900]}{remedy if about_python else ''}"
 
 
 def on_executors(

@@ -16,7 +16,7 @@ from .ledger import Ledger
 def pack(name: str, hook: Any) -> Message | None:
     if not callable(hook):
         return hook and {"command": hook}
-    import cloudpickle
+    from ray import cloudpickle  # the nodes have Ray's copy, and may have no other
 
     try:
         return {"pickle": base64.b64encode(cloudpickle.dumps(hook)).decode()}

@@ -86,11 +86,17 @@ class Home:
         else:
             under = os.path.abspath(os.path.expanduser(under))
             target = os.path.join(under, f"{os.path.basename(self.path)}-{name}")
-            os.symlink(target, path)  # first, so that a kill between the two leaves no unrecorded folder
+            # Ray opens its folders to everyone, so it gets one inside ours.
+            os.symlink(
+                os.path.join(target, name), path
+            )  # first, so that a kill between the two leaves no unrecorded folder
             try:
                 os.makedirs(under, exist_ok=True)
                 os.mkdir(target, 0o700)
+                os.mkdir(os.path.join(target, name), 0o700)
             except OSError:
+                with suppress(OSError):
+                    os.rmdir(target)
                 os.unlink(path)
                 raise
         return path
@@ -98,7 +104,7 @@ class Home:
     def remove(self) -> None:
         with suppress(OSError):
             for entry in list(os.scandir(self.path)):
-                target = os.readlink(entry.path) if entry.is_symlink() else ""
+                target = os.path.dirname(os.readlink(entry.path)) if entry.is_symlink() else ""
                 if os.path.basename(target) == f"{os.path.basename(self.path)}-{entry.name}":
                     remove_tree(target)
         remove_tree(self.path)
