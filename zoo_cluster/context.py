@@ -18,6 +18,7 @@ from .model import settings as model
 from .model.errors import ClusterError, ConfigError, StartupError
 from .model.states import ClusterState
 from .operations import Operations
+from .policy import standing
 from .process import ProcessInfo, ProcessMonitor
 from .system import exit_hooks, home
 from .view import progress
@@ -83,12 +84,13 @@ class RayContext(Operations):
         self._arguments = model.from_arguments({**named, **settings})
         self.sc = self._given_sc = spark_app.context_of(sc)
         self._run: _Run | None = None
+        self._in_the_way: _Run | None = None  # in a notebook, its own context's name may be gone
         self._extras: dict[str, Any] = {}
         self._monitor: ProcessMonitor | None = None
         app = None
         with suppress(StartupError):  # init() will say that it is stopped
             app = self.sc and spark_app.describe(self.sc)
-        self.settings = Sources(app.conf if app else {}, self._arguments, app and app.files_folder).settings
+        self.settings = Sources(app.conf if app else {}, self._arguments, app.files_folder if app else None).settings
         if self.settings.redis_password is not None:
             warnings.warn("redis_password is ignored: Ray has no Redis now, and a token replaces it.", stacklevel=2)
         if not (RayContext._current and RayContext._current.initialized):
@@ -128,7 +130,11 @@ class RayContext(Operations):
             if not (self.initialized and request in ((0, {}), self._run and self._run.request)):
                 self._start_or_share(request)
             RayContext._current = self
-            self._live().session.reconnect()
+            cluster = self._live()
+            cluster.wait(
+                lambda: standing.is_ready(cluster.controller.fleet), self.settings.start_timeout, "Ray was not back"
+            )
+            cluster.session.reconnect()
             return self.address_info
 
     def _start_or_share(self, request: tuple[int, dict[str, Any]]) -> None:
@@ -137,11 +143,12 @@ class RayContext(Operations):
         sources, run = Sources(app.conf, self._arguments, app.files_folder), RayContext._running
         self.settings, self._monitor = sources.settings, None
         if run and run.pid == os.getpid() and run.is_running and run.cluster.app.context is self.sc:
-            differing = model.differences(run.cluster.settings, sources.settings)
+            differing = model.differences(run.cluster.controller.ledger.settings, sources.settings)
             if differing := differing + ["the arguments of init()"] * (request != run.request):
+                self._in_the_way = run
                 raise ConfigError(
                     f"A cluster is running, and these differ from it: {', '.join(differing)}. "
-                    "Stop it first, with RayContext.get().stop()."
+                    "Stop it first: call stop() on this context or on that one."
                 )
             self._run = run
             return
@@ -175,8 +182,8 @@ class RayContext(Operations):
 
     def stop(self) -> None:
         """End the cluster. When this returns nothing of it is left, except on hosts that a warning names."""
-        if self._run:
-            self._run.stop("stop() was called")
+        for run in filter(None, (self._run, self._in_the_way)):
+            run.stop("stop() was called")
 
     def purge(self) -> None:
         """`stop()`, and remove what dead clusters of this user left, here and on the executors' hosts."""

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from .driver import node_check
 from .driver.cluster import Cluster
 from .driver.logbook import NodeLogs
 from .driver.monitor import ClusterMonitor
@@ -80,7 +81,7 @@ class Operations:
 
     def check_nodes(self) -> dict[str, Any]:
         """Test each node's CPU, memory, disk and network. Gives MB/s under `nodes`, and `outliers`, both by rank."""
-        return self._live().check_nodes()
+        return node_check.check_nodes(self._live().controller)
 
     def pause(self) -> None:
         """Stop all management, for debugging: nothing is restarted, launched or removed until `resume()`."""

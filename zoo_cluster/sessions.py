@@ -92,6 +92,9 @@ def init_spark_on_yarn(
     for_ray = parse_spark_size(extra_executor_memory_for_ray or f"{1 + cores}g")
     if (active := spark_app.active_context()) and not spark_app.is_stopped(active):
         raise ConfigError(f"A SparkContext is active, on {active.master}. Use it, or stop it first.")
+    for name, wanted in (("HADOOP_CONF_DIR", folder), ("HADOOP_USER_NAME", hadoop_user_name)):
+        if wanted and spark_app.has_jvm() and spark_app.variable_of_jvm(name) != wanted:
+            raise ConfigError(f"This process's JVM was started with another {name}, and keeps it. Restart Python.")
     if penv_archive and "://" not in penv_archive and not os.path.isfile(penv_archive.partition("#")[0]):
         raise ConfigError(f"penv_archive: there is no file {penv_archive}.")
     archive = (penv_archive or packing.packed_environment(conda_name)).partition("#")[0]

@@ -80,15 +80,14 @@ def setup_ray_cluster(
     least = most if min_worker_nodes is None else min_worker_nodes
     if least > most:
         raise ConfigError(f"min_worker_nodes ({least}) is more than max_worker_nodes ({most}).")
-    ctx = RayContext(
-        context, **given | {"num_ray_nodes": (least, most), "autoscale": least < most, "head": "driver"} | kwargs
-    )
+    given |= {"num_ray_nodes": (least, most), "autoscale": least < most, "head": "driver", **kwargs}
+    ctx = RayContext(context, **given)
     has_client = all(map(importlib.util.find_spec, ("grpc", "aiohttp")))
     ctx._extras = {"client_server": has_client, "head_options": head, "worker_options": worker}
     ctx.init(driver_cores=num_cpus_head_node or 0)
     _active[:] = [ctx]
     cluster = ctx._live()
-    cluster.hand_over()
+    cluster.session.hand_over()
     return str(cluster.snapshot().address), f"ray://{network.join(*cluster.await_client_server())}"
 
 

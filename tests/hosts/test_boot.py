@@ -64,6 +64,7 @@ def test_workers_get_the_spark_tasks_folder_and_py_files_but_not_its_thread_limi
     assert set(seen) == {(41, "2", folder) for folder in folders}
 
 
+@pytest.mark.corner
 def test_objects_spill_to_sparks_local_dirs(start):
     ctx = start(object_store_memory="80MiB")
     node = work.members(ctx)[1]
@@ -118,6 +119,7 @@ def test_a_wait_for_busy_slots_says_so_and_goes_on(sc, capfd):
 
 @pytest.mark.slow
 @pytest.mark.spark(
+    spark__executor__cores=2,
     spark__speculation="true",
     spark__speculation__task__duration__threshold="100ms",
     spark__speculation__interval="50ms",

@@ -62,6 +62,18 @@ def test_a_signal_leaves_nothing_and_keeps_its_meaning(sc, baseline, name, slots
         assert baseline.left() == []
 
 
+def test_sigterm_inside_a_log_call_does_not_hang(sc, baseline):
+    logs = """
+import logging
+logging.basicConfig(level=logging.INFO)
+with logging.root.handlers[0].lock:
+    os.kill(os.getpid(), signal.SIGTERM); time.sleep(600)
+"""
+    with driver(sc, UP + logs) as program:
+        assert program.wait() == -signal.SIGTERM
+        assert baseline.left() == []
+
+
 def test_the_users_own_sigterm_handler_still_runs(sc, baseline):
     with driver(
         sc, "signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))" + UP + "say('up'); time.sleep(600)"

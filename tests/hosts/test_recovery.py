@@ -54,9 +54,10 @@ def test_a_node_that_has_used_up_its_restarts_moves_to_another_executor(start):
 @pytest.mark.parametrize(
     "victim", ["gcs_server", pytest.param("raylet", marks=slow), pytest.param("executor", marks=slow)]
 )
-def test_a_lost_head_is_rebuilt_and_the_driver_goes_on(start, victim):
+def test_a_lost_head_is_rebuilt_and_the_driver_goes_on(start, victim, tmp_path):
     changes = []
-    ctx = start(on_change=changes.append)
+    (tmp_path / "note.txt").write_text("shipped")
+    ctx = start({"runtime_env": {"working_dir": str(tmp_path)}}, on_change=changes.append)
     head, other = work.members(ctx)
     actor, old_ref = work.actor_on(other), ray.put(bytes(200_000))
     endless = work.on(other, lambda: time.sleep(600))
@@ -66,7 +67,7 @@ def test_a_lost_head_is_rebuilt_and_the_driver_goes_on(start, victim):
     work.await_successor(ctx, head)
     ctx.wait_for_nodes(2, 90)
     assert sorted(work.on_every_node(ctx, work.hostname)) == lab.HOSTS
-    assert ray.get(ray.put("new")) == "new"
+    assert work.on_every_node(ctx, lambda: open("note.txt").read()) == ["shipped"] * 2
     for use in (lambda: ray.get(old_ref, timeout=20), lambda: work.count(actor)):
         with pytest.raises(Exception) as raised:
             use()

@@ -67,7 +67,7 @@ def test_a_client_without_the_token_is_refused(start):
 @slow
 @tokens
 @pytest.mark.spark(spark__ui__enabled="true")
-def test_no_secret_shows_anywhere_and_folders_are_private(sc, start, tmp_path, capfd):
+def test_no_secret_shows_anywhere_and_folders_are_private(sc, start, baseline, tmp_path, capfd):
     ctx = start(slots="reserve", log_dir=tmp_path, verbose=True, env={"KEY": "the-users-secret"})
     work.on_every_node(ctx, work.hostname)
     plan = ctx._cluster.plan
@@ -84,12 +84,14 @@ def test_no_secret_shows_anywhere_and_folders_are_private(sc, start, tmp_path, c
         urllib.request.urlopen(f"{api}/{page}").read().decode()
         for page in ("jobs", "stages?details=true", "environment")
     ]
-    for folder in lab.folders():
+    for folder in lab.folders() - baseline.folders:
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
         shown += [path.read_text(errors="replace") for path in folder.glob("ray/session_2*/logs/*.*")]
-    assert [stat.S_IMODE(path.stat().st_mode) for folder in lab.folders() for path in folder.glob("cluster.json")] == [
-        0o600
-    ]
+    assert [
+        stat.S_IMODE(path.stat().st_mode)
+        for folder in lab.folders() - baseline.folders
+        for path in folder.glob("cluster.json")
+    ] == [0o600]
     ctx.stop()
     text = "".join(
         [*shown, *capfd.readouterr(), *(path.read_text() for path in tmp_path.rglob("*.*") if path.is_file())]

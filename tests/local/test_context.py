@@ -68,10 +68,13 @@ def test_running_the_init_cell_again_reuses_the_cluster_or_says_to_stop_it(sc, s
     assert work.count(actor) == 2
     assert RayContext.get().status().id == again.status().id
     ray.shutdown()
-    assert len(ray.nodes()) == 3
     assert ray.get(ray.put(1)) == 1
+    ray.shutdown()
+    ray.init()
     assert ray.get_runtime_context().gcs_address == first.redis_address
-    again.stop()
+    with pytest.raises(ConfigError, match="Stop it first"):
+        (changed := RayContext(first.sc, num_ray_nodes=3)).init()
+    changed.stop()
     assert not first.initialized
 
 

@@ -6,8 +6,9 @@ import sys
 import pytest
 import ray
 import ray.util.spark
+from support import lab
 
-from zoo_cluster import ClusterError, ConfigError
+from zoo_cluster import ClusterError, ConfigError, HeadLostError, RayContext
 from zoo_cluster.spark import MAX_NUM_WORKER_NODES, setup_ray_cluster, shutdown_ray_cluster
 
 
@@ -54,6 +55,11 @@ def test_a_plain_ray_init_and_the_client_address_connect(sc, baseline):
         assert (resources["CPU"], resources["w"], resources["object_store_memory"]) == (4, 2, 5 * 10**8)
         script = f"import ray; ray.init({remote!r}); print(ray.get(ray.remote(lambda: 42).remote()))"
         assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).endswith("42\n")
+        endless = ray.remote(resources={"never": 1})(lambda: None).remote()
+        lab.daemon(RayContext.get().status().nodes[-1], "gcs_server").kill()
+        with pytest.raises(HeadLostError):
+            ray.get(endless)
+        assert RayContext.get().wait_for_nodes(2, 60).address == ray.init().address_info["gcs_address"]
     finally:
         shutdown_ray_cluster()
     assert (ray.is_initialized(), os.environ.get("RAY_ADDRESS"), baseline.left()) == (False, None, [])

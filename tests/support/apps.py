@@ -32,8 +32,9 @@ def get(master, python=None, **conf):
         python, python
     )
     sc = _current.get("sc")
-    if sc and sc._jsc and _current["key"] == (master, python, conf) and _is_whole(sc):
+    if sc and sc._jsc and _current["key"] == (master, python, conf) and not lab.disturbed and _is_whole(sc):
         return sc
+    lab.disturbed.clear()
     stop()
     os.environ["PYSPARK_PYTHON"] = python
     try:

@@ -13,6 +13,7 @@ from . import ROOT
 
 INSIDE = "LAB_HOSTS" in os.environ
 HOSTS = [f"host{n}" for n in range(1, int(os.environ.get("LAB_HOSTS", 0)) + 1)]
+disturbed = set()  # Spark takes a while to use these hosts again
 _SCENERY = (
     "org.apache.spark.",
     "org.apache.hadoop.",
@@ -128,6 +129,7 @@ class Baseline:
 
 @contextmanager
 def cut(host):
+    disturbed.add(host)
     subprocess.run(["ip", "link", "set", f"veth{host[4:]}", "down"], check=True)
     try:
         yield

@@ -76,6 +76,7 @@ class World:
         self.most_ranks = max(self.most_ranks, len(ranks))
 
     most_nodes = most_ranks = 0
+    drain_time = 1
 
     def node(self, rank):
         return self.commands.node(rank)
@@ -151,7 +152,7 @@ class World:
             up = {"ray_id": name, "head": order["head"] or name, "address": name}
             self.later(0.5, lambda: agent.report == {"epoch": epoch} and self.tell(agent, **up))
         elif order["drain"]:
-            self.later(1, lambda: self.tell(agent, failure="its raylet exited with status 0"))
+            self.later(self.drain_time, lambda: self.tell(agent, failure="its raylet exited with status 0"))
 
     def dismiss(self, node):
         if (agent := self.agents.get(node.id)) and not agent.cut:

@@ -3,6 +3,7 @@
 import pytest
 from support.simulation import World
 
+from zoo_cluster.model.fleet import ISOLATED, Departure
 from zoo_cluster.model.parsers import Range
 from zoo_cluster.model.states import CLUSTER_MOVES, NODE_MOVES, ClusterState, NodeState
 
@@ -214,8 +215,64 @@ def test_autoscale_asks_at_once_for_what_fits(demand, wanted):
 
 def test_auto_stop_ends_an_idle_cluster():
     world = running(auto_stop=10)
-    for idle in [0] * 80 + [1] * 39:
+    for idle in [0] * 80 + [0.1] * 80 + [step / 4 for step in range(1, 40)]:  # long tasks, short tasks, none
         survey(world, idle=idle)
     assert world.fleet.state == "RUNNING"
-    survey(world, idle=1)
+    survey(world, idle=10.5)
+    survey(world, idle=10.75)
     assert (world.fleet.state, world.ledger.failed) == ("STOPPING", False)
+
+
+def test_a_replaced_loss_is_over_though_max_is_out_of_reach():
+    world = running(num_ray_nodes="2:8", recovery="wait, restart, reschedule")
+    world.inflict("agent", world.node(1))
+    assert (world.run(6).fleet.state, len(world.changes)) == ("RUNNING", 1)
+    assert world.run(60).fleet.state == "RUNNING"
+
+
+def test_a_slow_planned_drain_runs_into_no_timeout():
+    world = running(elastic_timeout=10, recovery="wait, restart, reschedule")
+    world.drain_time, old = 1000, world.commands.replace(1, force=False)
+    assert (world.run(60).fleet.state, world.ranks(), old.state) == ("RUNNING", [0, 1, 2], "STOPPED")
+
+
+def test_replace_keeps_a_healthy_node_whose_successor_cannot_start():
+    world = running(4, num_ray_nodes=3)
+    world.broken_hosts = {executor.host for executor in world.executors.values()}
+    old = world.commands.replace(1, force=False)
+    assert (world.run(120).node(1), old.departure) == (old, None)
+
+
+def test_an_evacuated_executor_gets_no_successor():
+    world = running(2, 2, num_ray_nodes=2, ray_node_cpu_cores=1)
+    world.inflict("evacuate", old := world.node(1))
+    assert (world.run(20).node(1).executor != old.executor, world.saves) == (True, 1)
+
+
+def test_readmit_calls_off_a_move_that_has_not_begun():
+    world = running()
+    host = (node := world.node(1)).host
+    world.commands.pause()
+    world.commands.isolate(host, force=False)
+    node.departure = Departure(ISOLATED)
+    world.commands.readmit(host)
+    world.commands.resume()
+    assert world.run(20).node(1) is node
+
+
+def test_a_protected_cluster_still_heals_the_drivers_node():
+    world = running(4, num_ray_nodes=2)
+    world.broken_hosts = {executor.host for executor in world.executors.values()}
+    world.commands.scale(Range(2, 3))
+    assert world.run(600).fleet.state == "PROTECTED"
+    world.inflict("agent", world.fleet.driver)
+    assert world.run(20).fleet.generation == 2
+
+
+def test_a_paused_cluster_lets_go_of_a_dead_head():
+    world = running()
+    world.commands.pause()
+    world.inflict("raylet", world.node(0))
+    assert (world.run(5).fleet.session, world.node(0).restarts) == ("closed", 0)
+    world.commands.resume()
+    assert world.run(10).fleet.generation == 2

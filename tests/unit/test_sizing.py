@@ -92,3 +92,13 @@ def test_versions_outside_the_range_get_a_message():
 
 def test_only_much_slower_nodes_are_outliers():
     assert list(outliers.outliers({0: {"cpu": 100}, 1: {"cpu": 70}, 2: {"cpu": 20}, 3: {"cpu": 110}})) == [2]
+
+
+def test_executors_that_share_a_cgroup_share_its_limit():
+    assert memory.budget(plan(), SEAT | {"neighbours": 4}, HOST._replace(cgroup_limit=16 * GIB)).total < 3 * GIB
+
+
+def test_a_tight_driver_container_names_its_setting():
+    tight = plan(384 * MIB)["container"] | {"setting": "spark.driver.memoryOverhead"}
+    assert "spark.driver.memoryOverhead to at least 1006m" in memory.driver_shortfall(tight)
+    assert memory.driver_shortfall(tight | {"overhead": 1006 * MIB}) is None

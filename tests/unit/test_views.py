@@ -84,7 +84,7 @@ def test_a_full_disk_is_one_event(tmp_path):
 
 
 def test_kept_logs_are_bounded_and_stay_in_their_folder(tmp_path):
-    book, node = logbook.Logbook(str(tmp_path / "logs"), pytest.fail), Node("n", "h", "0", 1, 0, 0, rank=1)
+    book, node = logbook.Logbook(str(tmp_path / "logs"), pytest.fail, str), Node("n", "h", "0", 1, 0, 0, rank=1)
     for number in range(100):
         book.add(node, {"node.log": f"line {number}\n" * 500, f"worker-{number}": "x" * 9000}, whole=False)
     kept = book.find(1, previous=False)

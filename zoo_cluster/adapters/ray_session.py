@@ -1,5 +1,6 @@
 """This process's connection to Ray: pinned to one raylet, and able to outlive the head."""
 
+import copy
 import ctypes
 import faulthandler
 import logging
@@ -93,7 +94,9 @@ def connect(door: Door, keywords: Mapping[str, Any]) -> dict[str, Any]:
     def is_news(record: logging.LogRecord) -> bool:
         return record.levelno > logging.INFO and "SIGTERM handler" not in str(record.msg)
 
-    config = keywords.get("job_config") or ray.job_config.JobConfig()
+    # Ray writes into these: a folder becomes the name of a package that only this head has.
+    keywords = {name: _copy(value) for name, value in keywords.items()}
+    config = copy.deepcopy(keywords.get("job_config")) or ray.job_config.JobConfig()
     config.set_metadata("zoo_cluster_script", script_path())
     ours = {"address": door.head, "_node_ip_address": door.ip, "_temp_dir": door.temp_dir, "job_config": config}
     with ExitStack() as stack:
@@ -112,6 +115,13 @@ def connect(door: Door, keywords: Mapping[str, Any]) -> dict[str, Any]:
                 ray.shutdown()
             raise
     return {**context.address_info, "redis_address": door.head}
+
+
+def _copy(value: Any) -> Any:
+    """Of the containers alone, because `py_modules` may hold modules."""
+    if isinstance(value, dict):
+        return {key: _copy(item) for key, item in value.items()}
+    return list(map(_copy, value)) if isinstance(value, list) else value
 
 
 def redirect_init(door: Door) -> None:
@@ -185,8 +195,8 @@ class _Finalizing:
         return True
 
 
-def unblock(error: Callable[[], BaseException], patience: float, spared: int | None = None) -> bool:
-    """Make blocked Ray calls raise. Returns whether no thread is left inside one."""
+def unblock(error: Callable[[], BaseException], patience: float, spared: int | None = None) -> None:
+    """Make blocked Ray calls raise, and wait until their threads have left them."""
     raylet = sys.modules["ray._raylet"]
 
     def raise_ours(*_: object, **__: object) -> None:
@@ -200,7 +210,6 @@ def unblock(error: Callable[[], BaseException], patience: float, spared: int | N
         ):
             while threads_in_ray() - {spared} and time.monotonic() < deadline:
                 time.sleep(0.01)
-    return not threads_in_ray()
 
 
 def guard_calls(before_call: Callable[[], None]) -> Callable[[], None]:

@@ -2,16 +2,19 @@
 
 import json
 import os
+import re
 import runpy
 import shlex
 import signal
 import socket
 import sys
+from base64 import b64decode, b64encode
 from contextlib import suppress
 from importlib import import_module
 
 from ..model.messages import Message
 from ..system import procs
+from ..system.home import MARKER
 
 _KEEP = "import sys;sys.path.insert(0,sys.argv[1]);from zoo_cluster.system.keeper import keep;keep(int(sys.argv[2]))"
 _ALSO_NEEDED = ("ray._private.node", "ray._private.parameter", "ray._private.runtime_env.setup_hook", "uvloop")
@@ -65,7 +68,17 @@ def run(request: Message, link: socket.socket, descriptors: list[int]) -> None:
     _run_worker(request["argv"])
 
 
+def _spilling_here(word: str) -> str:
+    """Older releases hand every node the head's folder, which on another host nobody would remove."""
+    flag, _, encoded = word.partition("=")
+    if flag != "--object-spilling-config" or not encoded:
+        return word
+    config = re.sub(rb'"[^"]*/zoo-[0-9a-f]{10}/spill', os.fsencode(f'"{os.environ[MARKER]}/spill'), b64decode(encoded))
+    return f"{flag}={b64encode(config).decode()}"
+
+
 def _run_worker(argv: list[str]) -> None:
+    argv = list(map(_spilling_here, argv))
     context: Message = next((json.loads(word[len(_CONTEXT) :]) for word in argv if word.startswith(_CONTEXT)), {})
     python = context.pop("py_executable", None) or sys.executable
     if any(context.values()) or python != sys.executable:

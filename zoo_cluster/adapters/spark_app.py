@@ -61,6 +61,13 @@ def has_jvm() -> bool:
     return SparkContext._gateway is not None or "PYSPARK_GATEWAY_PORT" in os.environ
 
 
+def variable_of_jvm(name: str) -> str | None:
+    from pyspark import SparkContext
+
+    SparkContext._ensure_initialized()
+    return (SparkContext._jvm.System.getenv(name) or "").rstrip("/") or None
+
+
 def is_local_master(master: str) -> bool:
     return master == "local" or master.startswith("local[")
 

@@ -1,6 +1,7 @@
 """What a Spark task can find out about its executor. Spark tells a Python task no executor id."""
 
 import os
+import site
 import sys
 import sysconfig
 from itertools import pairwise
@@ -50,6 +51,7 @@ def python_path() -> str:
     """What a new interpreter needs to import all that this one can: py-files, a PEX's wheels, pyspark.zip."""
     built_in = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
     own = {sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *built_in}
+    own |= {*site.getsitepackages(), site.getusersitepackages()}
     own |= {os.path.join(folder, "lib-dynload") for folder in built_in}
     entries = (os.path.abspath(entry) for entry in sys.path if not entry.endswith(".jar"))
     return os.pathsep.join(dict.fromkeys(entry for entry in entries if entry not in own and os.path.exists(entry)))

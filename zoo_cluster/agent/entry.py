@@ -5,7 +5,7 @@ import resource
 import signal
 
 from ..model.messages import Plan, Seat
-from ..system import host
+from ..system import host, procs
 from ..system.guard import guard
 from ..system.home import Home
 from .supervisor import Supervisor
@@ -30,5 +30,6 @@ def main(archive: bytes, argument: tuple[Plan, Seat]) -> None:
     for source, target in ((nothing, 0), (output, 1), (output, 2)):
         os.dup2(source, target)
     os.closerange(3, 64)
+    keeper = procs.identity(os.getpid())  # now: by the time the agent asks, its parent may be another
     clean_up = home.remove if home else lambda: None
-    guard(lambda: Supervisor(archive, *argument, home, trouble).run(), clean_up, argument[0]["lease"])
+    guard(lambda: Supervisor(archive, *argument, home, trouble, keeper).run(), clean_up, argument[0]["lease"])

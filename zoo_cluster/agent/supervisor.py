@@ -25,9 +25,17 @@ STREAMED = (*FIRST, "worker-")
 
 
 class Supervisor:
-    def __init__(self, archive: bytes, plan: Plan, seat: Seat, home: homes.Home | None, trouble: str | None) -> None:
+    def __init__(
+        self,
+        archive: bytes,
+        plan: Plan,
+        seat: Seat,
+        home: homes.Home | None,
+        trouble: str | None,
+        guard: tuple[int, int],
+    ) -> None:
         self._plan, self._seat, self._home, self._loop = plan, seat, home, Loop()
-        self._guard = procs.identity(os.getppid())
+        self._guard = guard
         self._link = Link(self._loop, plan, self._hello, self._heard)
         self._usage, self._logs = Usage(None, False), Logs(home) if home else None
         self._node: RayNode | None = None

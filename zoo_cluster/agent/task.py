@@ -28,7 +28,7 @@ def run(archive: bytes, plan: Plan, endings: Any, tickets: Iterable[str]) -> lis
 
 def call_driver(plan: Plan) -> Channel:
     try:
-        return Channel.call(plan["hosts"], plan["port"], plan["secret"], CONNECT_TIMEOUT)
+        return Channel.call(plan["hosts"], plan["port"], plan["secret"], CONNECT_TIMEOUT, plan["lease"])
     except OSError as error:
         raise OSError(
             f"cannot reach the driver at {error}. Check spark.driver.host, "

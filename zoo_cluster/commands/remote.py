@@ -2,10 +2,8 @@
 
 import json
 import sys
-import time
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import suppress
 
 from ..model.errors import ClusterError
 from ..model.events import Event
@@ -19,13 +17,18 @@ def _status_of(entry: registry.Entry, timeout: float = 10) -> Status:
     return Status(**Status.fields_from(entry.call("status", timeout)))
 
 
-def _repeat(show: Callable[[], None], again: bool) -> None:
-    show()
-    with suppress(registry.Gone):
-        while again:
-            sys.stdout.flush()
-            time.sleep(1)
-            show()
+def _repeat(entry: registry.Entry, show: Callable[[], None], again: bool) -> None:
+    def show_now() -> None:
+        show()
+        sys.stdout.flush()
+
+    show_now()
+    if again:
+        end = entry.await_end(show_now, 1)
+        text = printable(f"Cluster {entry.id} has {'failed' if end['failed'] else 'stopped'}: {end['reason']}")
+        if end["failed"]:
+            raise ClusterError(text)
+        print(text, file=sys.stderr)
 
 
 def ls(options: Namespace) -> None:
@@ -56,7 +59,7 @@ def status(options: Namespace) -> None:
     def show() -> None:
         print(json.dumps(entry.call("status")) if options.json else f"{clear}{_status_of(entry)}")
 
-    _repeat(show, options.watch)
+    _repeat(entry, show, options.watch)
 
 
 def events(options: Namespace) -> None:
@@ -69,7 +72,7 @@ def events(options: Namespace) -> None:
         for event in map(Event.from_dict, news["events"]):
             print(event.to_json() if options.json else printable(str(event)))
 
-    _repeat(show, options.follow)
+    _repeat(entry, show, options.follow)
 
 
 def logs(options: Namespace) -> None:
@@ -84,7 +87,7 @@ def logs(options: Namespace) -> None:
         for name, text in news["files"].items():
             print(printable(f"==> {name} <==\n{text.rstrip()}\n", keep="\n\t"))
 
-    _repeat(show, options.follow)
+    _repeat(entry, show, options.follow)
 
 
 def scale(options: Namespace) -> None:

@@ -7,6 +7,7 @@ import sys
 import time
 from argparse import Namespace
 from contextlib import suppress
+from pathlib import Path
 
 from ..context import RayContext
 from ..driver.cluster import Cluster
@@ -16,6 +17,7 @@ from ..policy import standing
 from ..view.progress import say
 from .launching import settings_in, spark
 
+_START = "import sys;sys.path[0]=sys.argv[1];from zoo_cluster.commands.script import main;main(*sys.argv[2:])"
 QUIET = 1.0  # a fault that ended the script shows in the controller a moment later
 
 
@@ -27,7 +29,7 @@ def run(options: Namespace) -> int:
         raise ConfigError("--restarts cannot be negative")
     with spark(options, os.path.basename(options.script)) as context, RayContext(context, **settings) as ctx:
         cluster, failures, runs = ctx._live(), 0, 0
-        cluster.hand_over()
+        cluster.session.hand_over()
         while True:
             _await_full_house(cluster, patience)
             status = _run_once(cluster, options, runs)
@@ -63,7 +65,8 @@ def _run_once(cluster: Cluster, options: Namespace, runs: int) -> int | None:
     }
     if len(env["ZOO_CLUSTER_MEMBERSHIP"]) > 100_000:  # Linux limits one variable to 128 KiB
         del env["ZOO_CLUSTER_MEMBERSHIP"]
-    command = [sys.executable, "-m", f"{__package__}.script", str(os.getpid()), options.script, *options.arguments]
+    arguments = Path(__file__).parents[2], os.getpid(), options.script, *options.arguments
+    command = [sys.executable, "-c", _START, *map(str, arguments)]
     script = subprocess.Popen(command, env=os.environ | env)
     try:
         while script.poll() is None:

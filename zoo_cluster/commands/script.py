@@ -34,16 +34,12 @@ def _keep(script: int, launcher: int) -> NoReturn:
         os._exit(code if code >= 0 else 128 - code)
 
 
-def main(launcher: int, argv: list[str]) -> None:
+def main(launcher: str, *argv: str) -> None:
     procs.become_subreaper()
     keeper = os.getpid()
     if script := os.fork():
-        _keep(script, launcher)
+        _keep(script, int(launcher))
     procs.signal_on_parent_death(keeper)
     ray_session.redirect_init(prepare_to_attach(None))
-    sys.argv, sys.path[0] = argv, os.path.dirname(os.path.realpath(argv[0]))
+    sys.argv, sys.path[0] = list(argv), os.path.dirname(os.path.realpath(argv[0]))
     runpy.run_path(argv[0], run_name="__main__")
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])

@@ -3,6 +3,7 @@
 import queue
 import socket
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,11 +12,10 @@ from ..adapters import ray_auth, ray_session, versions
 from ..adapters.spark_app import SparkApp
 from ..model.errors import ClusterError, ConfigError, StartupError, WaitTimeout
 from ..model.events import Event, EventKind
-from ..model.fleet import Node, Session
 from ..model.settings import Settings
 from ..model.snapshot import Snapshot
 from ..model.states import ClusterState, NodeState
-from ..policy import outliers, standing
+from ..policy import memory, standing
 from ..system import bundle, network
 from . import journal, plan
 from .controller import Controller
@@ -55,6 +55,8 @@ class Cluster:
         settings, ray_version = self.settings, versions.check_driver(app.version)
         if settings.include_webui:
             versions.check_dashboard()
+        if shortfall := memory.driver_shortfall(app.container("driver")):
+            warnings.warn(shortfall, stacklevel=4)
         token = ray_auth.choose_token(ray_version, settings.env)
         self.plan = plan.draw(settings, app, ray_version, token, extras)
         folder = settings.log_dir and journal.make_folder(settings.log_dir, self.plan["cluster"])
@@ -137,14 +139,6 @@ class Cluster:
         self.session.join(1)
         self.placer.join(1)
 
-    def hand_over(self) -> None:
-        """Disconnect this process, and let a plain ray.init() find the cluster."""
-        fleet = self.controller.fleet
-        self.call(lambda: setattr(fleet, "wants_session", False))
-        self.await_pass()
-        self.wait(lambda: fleet.session is Session.CLOSED, 60, "The driver did not leave Ray")
-        self.session.hand_over(str(self.snapshot().address))
-
     def await_client_server(self) -> tuple[str, int]:
         """Where Ray's client server listens. Its usual port, if it was not started."""
         head = self.controller.fleet.head
@@ -196,6 +190,10 @@ class Cluster:
             running = sum(
                 n.state is NodeState.RUNNING and not n.failure and n.link_closed is None for n in fleet.members()
             )
+            if timeout is None and (count or 0) > fleet.high and not fleet.follows_executors:
+                raise ConfigError(f"{count} nodes will never run, because MAX is {fleet.high}. Call scale() first.")
+            if fleet.state is ClusterState.PROTECTED and len(fleet.members()) < (count or fleet.low):
+                raise ClusterError(f"The cluster is PROTECTED: {self.controller.journal.redact(fleet.reason)}")
             return running >= (count or fleet.low) and standing.is_ready(fleet)
 
         self.wait(enough, timeout, f"{count or fleet.low} nodes did not run")
@@ -206,39 +204,12 @@ class Cluster:
 
         def switched() -> bool:
             taken = any(node.rank == rank and node.state is NodeState.RUNNING for node in c.fleet.members())
-            ready = standing.is_ready(c.fleet)
-            return old.rank is None and (taken or standing.is_settled(c.fleet)) and ready
+            if (old.rank is not None and old.departure is None) or (not taken and c.fleet.state == "PROTECTED"):
+                why = c.journal.redact(c.fleet.last_bootstrap_failure)
+                raise ClusterError(f"Rank {rank} was not replaced, because no new node could start: {why}")
+            return old.rank is None and (taken or standing.is_settled(c.fleet)) and standing.is_ready(c.fleet)
 
         self.wait(switched, timeout, f"Rank {rank} was not replaced")
-
-    def check_nodes(self) -> dict[str, Any]:
-        c = self.controller
-        self.call(c.commands.require_running)
-        nodes: list[Node] = self.call(
-            lambda: sorted((n for n in c.fleet.members() if n.ray_id), key=lambda n: n.rank or 0)
-        )
-        results: dict[int, dict[str, Any]] = {}
-        on_host: dict[str, list[Node]] = {}
-        for node in nodes:
-            on_host.setdefault(node.host, []).append(node)
-        shelves = {host: each[0].report.get("shelf") for host, each in on_host.items()}
-        for turn in range(max(map(len, on_host.values()), default=0)):  # nodes of one host would slow each other
-            answers: queue.SimpleQueue[tuple[Node, Any, str | None]] = queue.SimpleQueue()
-            batch = [each[turn] for each in on_host.values() if turn < len(each)]
-            for index, node in enumerate(batch):
-                others = [shelf for host, shelf in shelves.items() if host != node.host and shelf] or [
-                    node.report.get("shelf")
-                ]
-                question = {"what": "speed", "peers": (others[index:] + others[:index])[:2]}
-                self.call(partial(c.agents.ask, node, question, 30, lambda v, e, n=node, a=answers: a.put((n, v, e))))  # type: ignore[misc]
-            for node, speeds, error in (answers.get() for _ in batch):
-                rank = node.last_rank if node.rank is None else node.rank
-                results[rank or 0] = {"host": node.host, **({"error": error} if error else speeds)}
-        speeds = {
-            rank: {k: v for k, v in row.items() if k != "host"} for rank, row in results.items() if "error" not in row
-        }
-        failed = {rank: [row["error"]] for rank, row in results.items() if "error" in row}
-        return {"nodes": dict(sorted(results.items())), "outliers": outliers.outliers(speeds) | failed}
 
     def steps_of_start(self) -> list[tuple[float, str]]:
         """Seconds since the start, and what happened then."""

@@ -4,7 +4,7 @@ from ..model.errors import ClusterError, ConfigError
 from ..model.events import EventKind
 from ..model.fleet import Departure, Node
 from ..model.parsers import Range, suggestion
-from ..policy import sizing
+from ..policy import placement, recovery, sizing
 from .intake import Intake
 from .ledger import Ledger
 
@@ -42,10 +42,13 @@ class Commands:
         node = self.node(rank)
         if node.is_head and not force:
             raise ClusterError(f"Rank {rank} is the head. Replacing it ends all tasks and actors: pass force=True.")
-        if self._fleet.paused:
-            raise ClusterError("The cluster is paused. Call resume() first.")
+        fleet, settings = self._fleet, self._ledger.settings
+        if fleet.paused or not recovery.may_launch(fleet, settings):
+            raise ClusterError(f"The cluster is {fleet.state}, and launches nothing. Call resume() first.")
+        if "reschedule" not in settings.recovery and (node.is_head or not placement.has_room(fleet)):
+            raise ClusterError("That node would have to go first, and the recovery setting does not allow reschedule.")
         if node.departure is None or node.departure.optional:
-            node.departure = Departure("replace() was called")
+            node.departure = Departure("replace() was called", requested=True)
             self._ledger.outside.record(EventKind.LEAVING, f"{node.label} will be replaced: replace() was called", node)
         return node
 
@@ -74,6 +77,9 @@ class Commands:
         self.require_running()
         host, fleet = self._host(name), self._fleet
         fleet.isolated.discard(host)
+        for executor in fleet.allocation.executors.values():
+            if executor.host == host:
+                fleet.evacuated.pop(executor.id, None)
         fleet.refusals, fleet.launch_after = 0, 0
         self._ledger.outside.record(EventKind.HOST, f"{host} is readmitted")
 

@@ -33,6 +33,7 @@ from .server import Peer, Server
 TICK = 0.25
 LINGER = 0.25  # for the last prints of tasks to reach the driver
 LEAVE_RAY, FAREWELL, CLEAN_UP = 2.0, 2.5, 30.0
+CONNECT, IN_HANDLER = 60.0, 6.0
 _living: "weakref.WeakSet[Controller]" = weakref.WeakSet()
 
 
@@ -58,7 +59,7 @@ class Controller:
         self.loop = Loop()
         self.mailbox = Mailbox(self.loop)
         self.journal = Journal(folder, (plan["token"], plan["secret"], settings.redis_password), echo=settings.verbose)
-        self.logbook = Logbook(folder, self.journal.cannot_write)
+        self.logbook = Logbook(folder, self.journal.cannot_write, self.journal.redact)
         self.effects = Effects(self)
         self.ledger = Ledger(settings, self.effects, socket.gethostname(), driver_cores)
         self.fleet = self.ledger.fleet
@@ -96,6 +97,7 @@ class Controller:
 
     def stop(self, reason: str, *, failed: bool = False, spared: int | None = None) -> None:
         self._spared = spared
+        self.journal.muted = spared is not None  # the thread that waits in a signal handler may hold a log's lock
         self.mailbox.post(lambda: self.ledger.end(reason, failed=failed))
 
     def join(self) -> None:
@@ -103,7 +105,10 @@ class Controller:
             self.ledger.end("its start was interrupted", failed=False)
             self._close()
         # Not Thread.join alone: an interrupted one marks a living thread as ended.
+        deadline = time.monotonic() + IN_HANDLER
         while not self.mailbox.closed:
+            if self._spared == threading.get_ident() and time.monotonic() > deadline:
+                return  # the agents will see this process end
             time.sleep(0.005)
         if self.mailbox.thread and self.mailbox.thread.is_alive():
             self.mailbox.thread.join()
@@ -111,6 +116,7 @@ class Controller:
     def snapshot(self) -> Snapshot:
         return picture.take(
             self.fleet,
+            self.journal.redact,
             id=self.plan["cluster"],
             name=self.name,
             reason=self.journal.redact(self.fleet.reason),
@@ -190,6 +196,7 @@ class Controller:
             self._turn_until(lambda: False, LINGER)
         why = fleet.reason if ledger.failed else f"The cluster has stopped: {fleet.reason}."
         self.session.end(self.journal.redact(why), lambda: self.mailbox.post(lambda: left.append(True)), self._spared)
+        self._turn_until(lambda: fleet.session is not Session.OPENING, CONNECT)  # ray.init must not lose its GCS
         self._turn_until(lambda: left or (not fleet.generation and fleet.session is Session.CLOSED), LEAVE_RAY)
         for node in list(fleet.nodes.values()):
             ledger.retire(node, "the cluster stops")

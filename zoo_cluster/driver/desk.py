@@ -24,6 +24,8 @@ class Desk:
     def __init__(self, controller: Controller) -> None:
         self._c, self._recorded_in = controller, ""
         controller.greeters["call"] = self._called
+        self._followers: set[Peer] = set()
+        controller.at_end.append(self._tell_of_end)
         controller.chores.append(self.keep_files)
 
     def keep_files(self) -> None:
@@ -63,12 +65,19 @@ class Desk:
                 case "stop":
                     c.ledger.end("`zoo-cluster stop` was run", failed=False)
                     c.at_end.insert(0, lambda: reply(c.unreached, None))
+                case "end":
+                    self._followers = {each for each in self._followers if not each.closed} | {peer}
                 case "attach":
                     reply(self.way_in(), None)
                 case unknown:
                     raise ClusterError(f"This cluster's zoo_cluster does not know {unknown!r}.")
         except ClusterError as error:
             reply(None, str(error))
+
+    def _tell_of_end(self) -> None:
+        c = self._c
+        for peer in self._followers:
+            peer.send({"failed": c.ledger.failed, "reason": c.journal.redact(c.fleet.reason)})
 
     def way_in(self) -> Message:
         c, node = self._c, self._c.fleet.driver

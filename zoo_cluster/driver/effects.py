@@ -51,7 +51,7 @@ class Effects:
         if kind is EventKind.OUT_OF_MEMORY:
             c.session.note(message)
         if node and kind is EventKind.NODE_STATE:
-            faulty = node.failure or node.state in (NodeState.LOST, NodeState.RESTARTING)
+            faulty = node.failure or node.state is NodeState.LOST
             if faulty:
                 c.logbook.note_failure(node)
             if node.id not in c.fleet.nodes or node.state in (NodeState.STOPPED, NodeState.LOST):
@@ -69,6 +69,7 @@ class Effects:
         cores = executor.cores if executor else allocation.executor_cores or node.cores
         gpus = list(node.gpus) if allocation.executor_gpus else None
         seat = Seat(node=node.id, cores=node.cores, gpus=gpus, executor_cores=cores, on_driver=False)
+        seat["neighbours"] = max(1, self._c.fleet.allocation.per_host[node.host])
         self._c.tasks.seat(ticket, seat)
 
     def release(self, ticket: str) -> None:

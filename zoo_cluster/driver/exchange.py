@@ -18,6 +18,9 @@ from ..system import bundle
 from ..system.blobs import Shelf
 from .controller import Controller
 
+# No CPU, so that busy actors cannot block these tasks. A byte of memory, which the driver's node does not offer.
+_ON_EXECUTORS = {"num_cpus": 0, "memory": 1}
+
 
 class _Batch(NamedTuple):
     """The blocks of one from_spark. They stay on their shelves, to be read again if Ray loses an object."""
@@ -88,7 +91,7 @@ class Exchange:
             with spark_jobs.described(self._app.context, "hand a DataFrame to Ray"):
                 blocks = frames.map_batches(df, put, "name string, shelf string, rows long").collect()
             batch = _Batch({name: by_shelf[address].id for name, address, _ in blocks}, set())
-            take = ray.remote(num_cpus=0, max_retries=-1)(transfer.shelf_to_ray)
+            take = ray.remote(**_ON_EXECUTORS, max_retries=-1)(transfer.shelf_to_ray)
 
             def submit(name: str, address: str, rows: int) -> Any:
                 place = NodeAffinitySchedulingStrategy(by_shelf[address].ray_id, soft=True)
@@ -112,7 +115,9 @@ class Exchange:
             raise ConfigError(f"to_spark needs a ray.data.Dataset, not {type(ds).__name__}")
         blocks = [(f"{prefix}-{index}", ref) for index, ref in enumerate(ds.to_arrow_refs())]
         try:
-            shelved = ray.get(_a_few_at_a_time(ray.remote(num_cpus=0)(transfer.ray_to_shelf).remote, blocks, cores))
+            shelved = ray.get(
+                _a_few_at_a_time(ray.remote(**_ON_EXECUTORS)(transfer.ray_to_shelf).remote, blocks, cores)
+            )
             schemas = [schema for _, rows, schema in shelved if rows] or [s for *_, s in shelved if s.names]
             schema = frames.spark_schema(schemas or [frames.schema_of_empty(ds)])
             nodes = {node.ray_id: node for node in self._nodes(NodeState.RUNNING, NodeState.DRAINING)}
@@ -154,7 +159,7 @@ class Exchange:
 
 
 def _a_few_at_a_time(submit: Callable[..., Any], calls: Iterable[Any], limit: int) -> list[Any]:
-    """These tasks ask for no CPU, so that busy actors cannot block them. Ray would start them all at once."""
+    """Ray would start them all at once, because they ask for no CPU."""
     import ray
 
     refs: list[Any] = []

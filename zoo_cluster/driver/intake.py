@@ -126,6 +126,8 @@ class Intake:
         view = RayView(now, **survey)
         if fleet.ray is None or fleet.state is ClusterState.STARTING or scaling.is_busy(view):
             fleet.busy_at = now
+        # Short tasks fall between two surveys, but they reset their node's idle time.
+        fleet.busy_at = max([fleet.busy_at, *(now - node["idle"] for node in view.nodes.values() if node["idle"])])
         fleet.ray = view
         orphans = [name for name in fleet.disowned if name in view.nodes and not view.nodes[name]["dead"]]
         fleet.disowned.clear()

@@ -32,7 +32,7 @@ class Journal:
     def __init__(self, folder: str | None, secrets: Iterable[str | None], *, echo: bool) -> None:
         self._path = folder and os.path.join(folder, "events.jsonl")
         self._secrets, self._echo = [secret for secret in secrets if secret and len(secret) >= 8], echo
-        self._cannot_write = False
+        self._cannot_write = self.muted = False
         self.events: deque[Event] = deque(maxlen=KEPT)
         self.count = 0
 
@@ -46,9 +46,10 @@ class Journal:
         event = Event(time.time(), kind, self.redact(message), state, node and node.id, rank, node and node.host)  # type: ignore[arg-type]
         self.events.append(event)
         self.count += 1
-        logger.log(logging.WARNING if kind in _LOUD else logging.INFO, "%s", event.message)
+        if not self.muted:
+            logger.log(logging.WARNING if kind in _LOUD else logging.INFO, "%s", event.message)
         try:
-            if self._echo:
+            if self._echo and not self.muted:
                 print(f"zoo_cluster {event}", flush=True)
         except (OSError, ValueError):
             self._echo = False

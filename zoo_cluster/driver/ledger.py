@@ -82,7 +82,7 @@ class Ledger:
     def count_bootstrap_failure(self, cause: str, node: Node | None = None) -> None:
         fleet = self.fleet
         fleet.bootstrap_failures += 1
-        fleet.last_bootstrap_failure = cause
+        fleet.last_bootstrap_failure, fleet.driver_failed_last = cause, node is not None and node is fleet.driver
         fleet.launch_after = self.now + placement.backoff(fleet.bootstrap_failures, 0.25)
         self.outside.record(EventKind.BOOTSTRAP_FAILURE, cause, node)
 

@@ -26,14 +26,15 @@ class NodeLogs(str):
 
 
 class Logbook:
-    def __init__(self, folder: str | None, on_error: Callable[[OSError], None]) -> None:
-        self._folder, self._on_error = folder, on_error
+    def __init__(self, folder: str | None, on_error: Callable[[OSError], None], redact: Callable[[str], str]) -> None:
+        self._folder, self._on_error, self._redact = folder, on_error, redact
         self._kept: dict[str, tuple[Node, Files]] = {}
-        self._failures: dict[int | str | None, Files] = {}  # by rank
+        self._failures: dict[int | str | None, Files] = {}  # by rank, and by id
         self._former: list[str] = []
         self._last_failed: Node | None = None
 
     def add(self, node: Node, files: Files, *, whole: bool) -> None:
+        files = {name: self._redact(text) for name, text in files.items()}
         kept = self._kept.setdefault(node.id, (node, {}))[1]
         for name, text in reversed(files.items()):
             kept[name] = (("" if whole else kept.pop(name, "")) + text)[-FILE_LIMIT:]
@@ -47,7 +48,7 @@ class Logbook:
         return dict(reversed(self._kept.get(node.id, (node, {}))[1].items()))
 
     def note_failure(self, node: Node) -> None:
-        self._failures[_key(node)] = self.kept(node)
+        self._failures[_key(node)] = self._failures[node.id] = self.kept(node)
         self._last_failed = node
 
     def last_failure(self) -> Files:
@@ -58,6 +59,7 @@ class Logbook:
         if node.id not in self._former:
             self._former.append(node.id)
         if len(self._former) > FORMER_NODES:
+            self._failures.pop(self._former[0], None)
             self._kept.pop(self._former.pop(0), None)
         if self._folder and not os.path.isdir(self._place(node)):
             self._write(node, self.kept(node))

@@ -1,5 +1,6 @@
 """A snapshot of the fleet."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ..model.fleet import Fleet, Node
@@ -8,7 +9,7 @@ from ..model.snapshot import ClientStatus, NodeStatus, Snapshot
 from ..system import network
 
 
-def take(fleet: Fleet, **more: Any) -> Snapshot:
+def take(fleet: Fleet, redact: Callable[[str], str], **more: Any) -> Snapshot:
     nodes = sorted(fleet.nodes.values(), key=lambda node: (node.executor is None, node.rank is None, node.rank or 0))
     hosts = {node.info.get("ip"): node.host for node in nodes}
     return Snapshot(
@@ -20,13 +21,13 @@ def take(fleet: Fleet, **more: Any) -> Snapshot:
         slots=fleet.shape and ("reserve" if fleet.shape.reserve else "share"),  # type: ignore[arg-type]
         isolated=sorted(fleet.isolated),
         membership=fleet.membership,
-        nodes=[_node(node, fleet.ray.nodes.get(node.ray_id or "", {}) if fleet.ray else {}) for node in nodes],
+        nodes=[_node(node, fleet.ray.nodes.get(node.ray_id or "", {}) if fleet.ray else {}, redact) for node in nodes],
         clients=[_client(job, hosts) for job in (fleet.ray.jobs if fleet.ray else ()) if not job["ended"]],
         **more,
     )
 
 
-def _node(node: Node, in_ray: Message) -> NodeStatus:
+def _node(node: Node, in_ray: Message, redact: Callable[[str], str]) -> NodeStatus:
     def used(resource: str) -> float:
         return round(in_ray.get("total", {}).get(resource, 0) - in_ray.get("free", {}).get(resource, 0), 4)
 
@@ -46,6 +47,7 @@ def _node(node: Node, in_ray: Message) -> NodeStatus:
         pgid=report.get("pgid"),
         pids=report.get("pids", []),
         restarts=node.restarts,
+        failure=(node.failure or node.gone) and redact(node.failure or node.gone or ""),
         cpus=in_ray["total"].get("CPU", 0) if in_ray.get("total") else node.cores,
         used_cpus=used("CPU"),
         gpus=list(node.gpus),

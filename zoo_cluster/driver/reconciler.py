@@ -38,6 +38,9 @@ class Reconciler:
         ledger, fleet = self._ledger, self._fleet
         ledger.urgent = False
         self._fit()
+        self._keep_time()
+        for action in recovery.while_paused(fleet, ledger.settings, ledger.now) if fleet.paused else ():
+            self._steps.take(action)
         self._follow(_BEFORE_OFFERS)
         self._answer_offers()
         self._follow(_AFTER_OFFERS)
@@ -57,6 +60,13 @@ class Reconciler:
                 for action in policy(self._fleet, ledger.settings, ledger.now):
                     self._steps.take(action)
 
+    def _keep_time(self) -> None:
+        fleet, now = self._fleet, self._ledger.now
+        fleet.evacuated = {executor: until for executor, until in fleet.evacuated.items() if until > now}
+        if fleet.paused or any(node.vacated for node in fleet.nodes.values()):  # no timeout runs meanwhile
+            fleet.last_loss = None if fleet.last_loss is None else now
+            fleet.below_min_since = None
+
     def _fit(self) -> None:
         ledger, fleet = self._ledger, self._fleet
         try:
@@ -67,7 +77,8 @@ class Reconciler:
         except StartupError as error:
             ledger.refusal = error
             ledger.end(str(error), failed=True)
-        if fleet.follows_executors and (count := len(fleet.allocation.executors)) > fleet.high:
+        count = sum(not executor.decommissioning for executor in fleet.allocation.executors.values())
+        if fleet.follows_executors and count > fleet.high:
             fleet.high = fleet.wanted = count
             fleet.low = count if fleet.state is ClusterState.STARTING else fleet.low
 
@@ -128,7 +139,7 @@ class Reconciler:
         ledger.move_cluster(*standing.standing(fleet, ledger.settings))
         if fleet.serving() >= fleet.low:
             fleet.below_min_since = None
-        elif fleet.below_min_since is None or fleet.paused:
+        elif fleet.below_min_since is None:
             fleet.below_min_since = ledger.now
         if not standing.is_settled(fleet):
             return

@@ -30,9 +30,7 @@ class DriverSession:
         self._undo = ExitStack()
         self._door: ray_session.Door | None = None
         self._refusal: Callable[[], ClusterError] | None = lambda: ClusterError("The cluster is still starting.")
-        self._prepared = self._ending = False
-        self._unguard: Callable[[], None] = lambda: None
-        self._handed_over: str | None = None
+        self._prepared = self._ending = self._handed_over = False
         self._note = 0.0, ""
         self.environment = ray_auth.Environment()
         self.address_info: dict[str, Any] | None = None
@@ -60,18 +58,17 @@ class DriverSession:
         try:
             import_module("ray")
             ray_auth.reread()
-            self._unguard = ray_session.guard_calls(self._before_call)
-            self._undo.callback(self._unguard)
+            self._undo.callback(ray_session.guard_calls(self._before_call))
             self._undo.callback(ray_session.explain_deaths(self._notes))
             ray_worker.import_if_present((*ray_worker.FOR_TASKS, "pyarrow"))
         except Exception as error:
             self.error = error
 
-    def hand_over(self, head: str) -> None:
-        """Once this session is closed: leave connecting to the user's own ray.init()."""
-        self._unguard()
-        self._handed_over = head
-        self.environment.set({"RAY_ADDRESS": head})
+    def hand_over(self) -> None:
+        """Disconnect, and leave connecting to the user's own ray.init(). A lost head still ends that session."""
+        self._handed_over, outcome = True, queue.SimpleQueue[None]()
+        self._work.put(lambda: self._leave(lambda: outcome.put(None), None))
+        outcome.get()
 
     def note(self, text: str) -> None:
         self._note = time.monotonic(), text
@@ -88,27 +85,30 @@ class DriverSession:
         if refusal := self._refusal:
             if self._door or not ray_session.is_connected():  # the user may have connected to something else
                 raise refusal()
-        else:
+        elif not ray_session.is_connected():
             self.reconnect()
 
     def reconnect(self) -> None:
         """After the user's own ray.shutdown()."""
-        if not ray_session.is_connected() and (door := self._door) and not self._refusal:
-            outcome: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-            self.open(door, outcome.put)
-            if error := outcome.get():
-                raise ClusterError(f"The driver cannot connect to Ray again: {error}")
+        if (door := self._door) is None or self._refusal or ray_session.connected_to() == door.head:
+            return
+        outcome: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self.open(door, outcome.put, asked=True)
+        if error := outcome.get():
+            raise ClusterError(f"The driver cannot connect to Ray again: {error}")
 
-    def open(self, door: ray_session.Door, done: Callable[[str | None], None]) -> None:
+    def open(self, door: ray_session.Door, done: Callable[[str | None], None], *, asked: bool = False) -> None:
         def work() -> None:
             try:
                 if self._ending:
                     raise ClusterError("the cluster is stopping")
-                if self._door != door or not ray_session.is_connected():
+                if (asked or not self._handed_over) and ray_session.connected_to() != door.head:
+                    if ray_session.is_connected():
+                        raise ClusterError("Ray is connected to another cluster. Call ray.shutdown() first.")
                     self.address_info = ray_session.connect(door, self._keywords)
                     atexit.unregister(sys.modules["ray"].shutdown)  # it sleeps, and a forked child would run it too
-                self._door = door
-                self._refusal = self._refusal if self._ending else None
+                self.environment.set({"RAY_ADDRESS": door.head})
+                self._door, self._refusal = door, self._refusal if self._ending else None
                 done(None)
             except Exception as error:
                 self.error = error
@@ -128,16 +128,24 @@ class DriverSession:
         self._work.put(lambda: self._close(done, 0.5, spared))
 
     def _close(self, done: Callable[[], None], patience: float, spared: int | None) -> None:
+        def forget() -> None:
+            self._door = self._door if self._is_ours() else None
+            done()
+
+        if self._is_ours() and self._refusal:
+            ray_session.unblock(self._refusal, patience, spared)
+        self._leave(forget, spared)
+
+    def _is_ours(self) -> bool:
+        return self._door is not None and ray_session.connected_to() == self._door.head
+
+    def _leave(self, done: Callable[[], None], spared: int | None) -> None:
         try:
-            ours = self._door or (self._handed_over and self._handed_over == ray_session.connected_to())
-            if ours and self._refusal and ray_session.is_connected():
-                clear = ray_session.unblock(self._refusal, patience, spared)
-                if clear or spared not in ray_session.threads_in_ray():
-                    ray_session.disconnect()
+            if self._is_ours() and spared not in ray_session.threads_in_ray():
+                ray_session.disconnect()
         except Exception as error:
             self.error = error
         finally:
-            self._door = self._door if ray_session.is_connected() else None
             done()
 
     def release(self) -> None:

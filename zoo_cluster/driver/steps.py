@@ -9,7 +9,7 @@ from ..model.states import NodeState
 from ..policy import recovery
 from .ledger import Ledger
 
-AVOID = 60.0
+AVOID, COOL_DOWN = 60.0, 300.0
 
 
 class Steps:
@@ -45,6 +45,8 @@ class Steps:
                 self._rank(node, rank)
             case do.Depart(node, departure):
                 node.departure, ledger.urgent = departure, True
+                if departure and node.executor and node.report.get("evacuate"):
+                    fleet.evacuated[node.executor] = ledger.now + COOL_DOWN
                 if departure and not departure.optional:
                     outside.record(EventKind.LEAVING, f"{node.label} will be replaced: {departure.reason}", node)
                 elif departure is None and fleet.switching is node:
@@ -78,9 +80,9 @@ class Steps:
                 assert fleet.driver
                 fleet.session, fleet.session_key = Session.OPENING, (fleet.driver.id, fleet.driver.epoch)
                 outside.connect(fleet.driver)
-            case do.Disconnect():
+            case do.Disconnect(reason):
                 fleet.session = Session.CLOSING
-                outside.disconnect(fleet.first_cause or "the driver's node was lost")
+                outside.disconnect(reason or fleet.first_cause or "the driver's node was lost")
             case do.End(reason, failed):
                 ledger.end(reason, failed=failed)
 
@@ -94,13 +96,15 @@ class Steps:
             ledger.blame(f"{node.label}: {action.reason}")
             recent = [time for time in node.restart_times if ledger.now - time < ledger.settings.restart_window]
             node.restarts, node.restart_times = node.restarts + 1, [*recent, ledger.now]
-        node.failure, node.report, node.start_after = None, {}, ledger.now + action.delay
+        node.failure = action.reason if action.own_fault else None  # so that its last words are kept
         ledger.move(node, NodeState.RESTARTING, action.reason)
+        node.failure, node.report, node.start_after = None, {}, ledger.now + action.delay
         ledger.send_order(node)
 
     def _remove(self, action: do.Remove) -> None:
         ledger, fleet, node = self._ledger, self._fleet, action.node
         if action.fault:
+            node.failure = node.failure or action.reason
             ledger.blame(f"{node.label}: {action.reason}")
             self._await_replacement(node)
         elif node.drain == "idle" and node.rank is not None and node.state is NodeState.DRAINING:
@@ -114,12 +118,15 @@ class Steps:
         if node.executor:
             fleet.avoided = {name: until for name, until in fleet.avoided.items() if until > now}
             fleet.avoided[node.executor] = now + AVOID
+        if fleet.last_loss is None:
+            fleet.size_before_loss = len(fleet.members())
         if node.rank is not None and (node.up_since or fleet.last_loss is None):  # failed tries do not extend the wait
             fleet.last_loss = now
 
     def _drain(self, action: do.Drain) -> None:
         ledger, fleet, node = self._ledger, self._fleet, action.node
         if action.vacates:
+            node.vacated = True
             ledger.blame(f"{node.label}: {action.reason}")
             self._await_replacement(node)
         rank = None if action.only_if_idle else ledger.take_rank(node)
@@ -157,11 +164,8 @@ class Steps:
 
     def _write_off(self) -> None:
         fleet, members = self._fleet, self._fleet.members()
-        draining = any(node.state is NodeState.DRAINING and node.rank is None for node in fleet.nodes.values())
-        if draining and len(members) < fleet.wanted:
-            return  # the room for its replacement comes free only when it has gone
         fleet.last_loss = None
-        if len(members) < fleet.wanted:
+        if len(members) < fleet.size_to_restore():
             self._outside.record(EventKind.SCALE, f"the cluster carries on with {len(members)} of {fleet.wanted} nodes")
             if "reschedule" not in self._ledger.settings.recovery:
                 fleet.wanted = max(fleet.low, len(members))

@@ -119,7 +119,7 @@ class Connect:
 
 @dataclass(frozen=True)
 class Disconnect:
-    pass
+    reason: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """The facts that the controller keeps and the policies read. Times are on the controller's clock."""
 
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from .messages import Message
 from .snapshot import Membership
@@ -32,6 +34,10 @@ class Allocation:
     executor_gpus: int = 0
     task_cpus: int = 1
 
+    @cached_property
+    def per_host(self) -> Counter[str]:
+        return Counter(executor.host for executor in self.executors.values())
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -53,6 +59,9 @@ class Offer:
     gpus: tuple[str, ...] = ()
 
 
+ISOLATED = "its host is isolated"
+
+
 @dataclass
 class Departure:
     """A node is to be replaced while it still works."""
@@ -60,6 +69,7 @@ class Departure:
     reason: str
     saved: bool | None = True  # False: on_save is due; None: it is running
     optional: bool = False  # only worth it when a successor has come up
+    requested: bool = False  # by replace(): not worth it if no successor can start
     since: float | None = None  # when its turn came
 
 
@@ -95,6 +105,7 @@ class Node:
     departure: Departure | None = None
     drain: str | None = None  # "idle" may be refused by Ray; "force" may not
     drain_count: int = 0
+    vacated: bool = False  # it leaves by plan, and its replacement needs its room
     moving_data: bool = False
 
     @property
@@ -155,7 +166,6 @@ class Fleet:
 
     session: Session = Session.CLOSED
     session_key: tuple[str, int] | None = None  # the driver's node and epoch that it belongs to
-    wants_session: bool = True
     generation: int = 0
 
     requests: dict[str, str | None] = field(default_factory=dict)  # tasks asked of Spark: ticket to executor
@@ -164,13 +174,16 @@ class Fleet:
     launch_after: float = 0
     refusals: int = 0
     avoided: dict[str, float] = field(default_factory=dict)  # executor to the time until which others go first
+    evacuated: dict[str, float] = field(default_factory=dict)  # executor to the time until which it gets no node
     isolated: set[str] = field(default_factory=set)
 
     paused: bool = False
     bootstrap_failures: int = 0
+    driver_failed_last: bool = False
     last_bootstrap_failure: str = ""
     first_cause: str | None = None
     last_loss: float | None = None  # set while a lost node is neither replaced nor written off
+    size_before_loss: int = 0
     below_min_since: float | None = None
     busy_at: float = 0
     final_save: bool | None = False  # False: not begun; None: running; True: done
@@ -179,6 +192,10 @@ class Fleet:
     def members(self) -> list[Node]:
         """The nodes that have a rank."""
         return [node for node in self.nodes.values() if node.rank is not None]
+
+    def size_to_restore(self) -> int:
+        """A loss is made good at this many nodes, even if more are wanted than ever ran."""
+        return min(self.wanted, self.size_before_loss)
 
     def serving(self) -> int:
         return sum(node.rank is not None and node.state in SERVING for node in self.nodes.values())

@@ -56,6 +56,7 @@ class Seat(TypedDict, total=False):
     cores: int
     gpus: list[str] | None  # None: Spark manages no GPUs here
     executor_cores: int
+    neighbours: int  # the application's executors on its host, which may share one cgroup
     on_driver: bool
     parent: tuple[int, int]  # pid and start time of the process whose exit ends the node
     ip: str

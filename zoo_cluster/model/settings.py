@@ -172,4 +172,5 @@ def _essence(value: Any) -> Any:
     if not hasattr(code, "co_code"):
         return value
     captured = [id(cell.cell_contents) for cell in getattr(value, "__closure__", None) or ()]
+    captured += map(id, [getattr(value, "__self__", None), *(getattr(value, "__defaults__", None) or ())])
     return code.co_code, code.co_names, [_essence(constant) for constant in code.co_consts], captured

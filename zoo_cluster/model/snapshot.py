@@ -60,6 +60,7 @@ class NodeStatus:
     pgid: int | None = None
     pids: list[int] = field(default_factory=list)
     restarts: int = 0
+    failure: str | None = None  # known, and not yet acted on
     cpus: float = 0
     used_cpus: float = 0
     gpus: list[str] = field(default_factory=list)

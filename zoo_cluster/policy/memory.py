@@ -32,6 +32,17 @@ def room_in(container: Container) -> int:
     return container["overhead"] + container["extra"] - JVM_NATIVE
 
 
+def driver_shortfall(container: Container | None) -> str | None:
+    """Only a warning: a driver's JVM seldom fills its heap."""
+    needed = DAEMONS + 2 * PER_CORE
+    if container is None or room_in(container) >= needed:
+        return None
+    return (
+        f"The driver's container leaves {max(0, room_in(container)) // MIB} MiB beside the JVM, and may be killed: "
+        f"Ray needs {needed // MIB} MiB there. Set {container['setting']} to at least {(needed + JVM_NATIVE) // MIB}m."
+    )
+
+
 def budget(plan: Plan, seat: Seat, host: Host) -> Budget:
     container, on_driver = plan["container"], seat["on_driver"]
     of_executor = 1 if on_driver else seat["cores"] / seat["executor_cores"]
@@ -50,7 +61,8 @@ def budget(plan: Plan, seat: Seat, host: Host) -> Budget:
                 "An explicit ray_node_memory overrides this check."
             )
     elif host.cgroup_limit:
-        total = int(min(host.available, host.cgroup_limit - plan["heap"] - JVM_NATIVE) * of_executor)
+        share = host.cgroup_limit // seat.get("neighbours", 1)
+        total = int(min(host.available, share - plan["heap"] - JVM_NATIVE) * of_executor)
         total, remedy = total // (2 if on_driver else 1), "raise the container's memory limit"
     else:
         total, remedy = int(host.available * of_host), "use larger hosts"

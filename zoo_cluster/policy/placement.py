@@ -77,7 +77,7 @@ class Room:
         return min(count, gpus // self.gpus(gpus)) if self.gpus(gpus) else count
 
     def free(self, executor: Executor) -> int:
-        if executor.decommissioning or executor.host in self.fleet.isolated:
+        if executor.decommissioning or executor.id in self.fleet.evacuated or executor.host in self.fleet.isolated:
             return 0
         return max(0, self.capacity(executor.cores, len(executor.gpus)) - len(self.tenants.get(executor.id, ())))
 

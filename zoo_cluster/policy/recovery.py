@@ -70,7 +70,8 @@ def restart_for_new_head(fleet: Fleet) -> list[Action]:
 
 
 def find_head(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
-    if fleet.driver is None and may_launch(fleet, settings) and now >= fleet.launch_after:
+    allowed = may_launch(fleet, settings) or not fleet.driver_failed_last  # it is the way to the healthy nodes
+    if fleet.driver is None and allowed and now >= fleet.launch_after:
         return [do.LaunchDriverNode()]
     if fleet.head is not None or settings.head == "driver":
         return []
@@ -87,9 +88,9 @@ def start(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     actions: list[Action] = []
     driver_up = driver is not None and driver.state in SERVING
     if fleet.session is Session.OPEN:
-        if not (driver and driver_up and fleet.session_key == (driver.id, driver.epoch) and fleet.wants_session):
+        if not (driver and driver_up and fleet.session_key == (driver.id, driver.epoch)):
             actions.append(do.Disconnect())
-    elif fleet.session is Session.CLOSED and driver_up and fleet.wants_session:
+    elif fleet.session is Session.CLOSED and driver_up:
         actions.append(do.Connect())
     if head is None:
         return actions
@@ -102,6 +103,14 @@ def start(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     return actions
 
 
+def while_paused(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
+    """Nothing is repaired, but the user's Ray calls must not hang on a head that is known to be dead."""
+    dead = [node for node in (fleet.head, fleet.driver) if node and (node.failure or node.gone)]
+    if dead and fleet.session is Session.OPEN:
+        return [do.Disconnect(f"{dead[0].label}: {dead[0].failure or dead[0].gone}, and the cluster is paused")]
+    return []
+
+
 def give_up(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     """The top of the ladder: carry on with fewer nodes, or save and end."""
     protected = not may_launch(fleet, settings)
@@ -111,7 +120,7 @@ def give_up(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
         now - fleet.last_loss >= settings.reschedule_timeout or "reschedule" not in settings.recovery
     )
     members = len(fleet.members())
-    short, timeout = overdue and members < fleet.wanted, settings.elastic_timeout
+    short, timeout = overdue and members < fleet.size_to_restore(), settings.elastic_timeout
     if fleet.final_save is not False:
         why = "it could not recover"
     elif short and "scale_in" not in settings.recovery:
@@ -121,7 +130,9 @@ def give_up(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     elif timeout is not None and fleet.below_min_since is not None and now - fleet.below_min_since >= timeout:
         why = f"it was below its MIN of {fleet.low} nodes for the elastic_timeout of {timeout:g} s"
     else:
-        return [do.WriteOff()] if overdue or (fleet.last_loss is not None and members >= fleet.wanted) else []
+        return (
+            [do.WriteOff()] if overdue or (fleet.last_loss is not None and members >= fleet.size_to_restore()) else []
+        )
     if fleet.final_save is False:
         cause = f" First cause: {fleet.first_cause}" if fleet.first_cause else ""
         return [do.Save(reason=f"The cluster failed: {why}.{cause}")]

@@ -29,7 +29,7 @@ def standing(fleet: Fleet, settings: Settings) -> tuple[ClusterState, str]:
 
 
 def is_settled(fleet: Fleet) -> bool:
-    """No node is on its way or in doubt, and the driver has the session that it wants."""
+    """No node is on its way or in doubt, and the driver is connected."""
     return (
         fleet.last_loss is None
         and fleet.head is not None
@@ -42,7 +42,7 @@ def is_usable(fleet: Fleet) -> bool:
     driver = fleet.driver
     if driver is None or driver.state is not NodeState.RUNNING:
         return False
-    return not fleet.wants_session or (fleet.session is Session.OPEN and fleet.session_key == (driver.id, driver.epoch))
+    return fleet.session is Session.OPEN and fleet.session_key == (driver.id, driver.epoch)
 
 
 def is_ready(fleet: Fleet) -> bool:

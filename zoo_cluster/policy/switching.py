@@ -2,7 +2,7 @@
 
 from ..model import actions as do
 from ..model.actions import Action
-from ..model.fleet import DEPARTING, Departure, Fleet, Node
+from ..model.fleet import DEPARTING, ISOLATED, Departure, Fleet, Node
 from ..model.settings import Settings
 from ..model.states import ClusterState, NodeState
 from . import placement, ranks
@@ -20,7 +20,7 @@ def notice(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
             actions.append(do.Remove(node, due.reason))
         elif due and (current is None or (current.optional and not due.optional)):
             actions.append(do.Depart(node, due))
-        elif current and current.optional and not due:
+        elif current and (current.optional or current.reason == ISOLATED) and not due:
             actions.append(do.Depart(node, None))
         elif current and current.saved is False:
             unsaved.append(node)
@@ -34,7 +34,7 @@ def _reason_to_leave(node: Node, fleet: Fleet, settings: Settings, now: float) -
     if node.report.get("evacuate") and settings.health_checks:
         return Departure(f"health_check asked to evacuate it: {node.report['evacuate']}", saved=False)
     if node.host in fleet.isolated:
-        return Departure("its host is isolated")
+        return Departure(ISOLATED)
     unheld = node.unheld_since is not None and now - node.unheld_since > settings.reschedule_timeout
     if unheld and not node.is_head and fleet.state is not ClusterState.STARTING:
         return Departure("Spark did not give its slots back", optional=True)
@@ -61,7 +61,11 @@ def switch(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     overdue = now - (old.departure.since or 0) >= settings.reschedule_timeout
     if old.departure.optional:
         return [do.Depart(old, None)] if overdue else []  # gives others their turn; it is noticed again
-    if overdue or not placement.has_room(fleet):
+    protected = fleet.bootstrap_failures >= settings.protected_failure_count
+    if old.departure.requested and (protected or (overdue and fleet.bootstrap_failures)):
+        return [do.Depart(old, None)]
+    making_room = any(node.state is NodeState.STOPPING for node in fleet.nodes.values())
+    if overdue or not (making_room or placement.has_room(fleet)):
         return [do.Drain(old, f"{reason}, and there is no room for a successor", vacates=True)]
     return []
 

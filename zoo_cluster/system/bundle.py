@@ -15,7 +15,11 @@ from typing import Any
 
 from ..model.messages import Plan, Seat
 
-_START = "import marshal,sys;text,code,name,x=marshal.loads(sys.stdin.buffer.read());exec(text);start(code,name,x)"
+# Without the current folder, where a file may be named like a module of Python's.
+_START = (
+    "import marshal,sys;sys.path[:]=filter(None,sys.path);"
+    "text,code,name,x=marshal.loads(sys.stdin.buffer.read());exec(text);start(code,name,x)"
+)
 
 
 def _modules(paths: list[str], prefix: str) -> Iterator[Any]:

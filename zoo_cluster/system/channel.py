@@ -12,6 +12,7 @@ import select
 import socket
 import time
 from collections import deque
+from contextlib import ExitStack
 
 from ..model.messages import Message
 
@@ -127,12 +128,18 @@ class Channel:
         self._unread: deque[Message] = deque()
 
     @classmethod
-    def call(cls, hosts: list[str], port: int, secret: str, timeout: float) -> "Channel":
-        """Connect to the first of the hosts that answers."""
+    def call(cls, hosts: list[str], port: int, secret: str, timeout: float, handshake: float = 0) -> "Channel":
+        """Connect to the first of the hosts that answers. With `handshake` it must also prove itself in that time."""
         errors = []
         for host in hosts:
             try:
-                return cls(socket.create_connection((host, port), timeout), secret, caller=True)
+                with ExitStack() as on_failure:
+                    link = on_failure.enter_context(socket.create_connection((host, port), timeout))
+                    channel = cls(link, secret, caller=True)
+                    if handshake:
+                        channel.drain(handshake)
+                    on_failure.pop_all()
+                    return channel
             except OSError as error:
                 errors.append(f"{host}:{port} ({error.strerror or error})")
         raise ConnectionError(", ".join(errors))

@@ -170,9 +170,9 @@ class Tree:
         self._foreign &= pids
         table = scan(pids - self._foreign)
         ours = below([os.getpid()], table)
-        known = {proc.pid for proc in ours}
+        known, seen = {proc.pid for proc in ours}, {proc.pid for proc in table} | self._foreign
         # A process whose parent vanished during the scan may yet be ours.
-        self._foreign |= {p.pid for p in table if p.pid not in known and (p.parent in pids or p.parent <= 1)}
+        self._foreign |= {p.pid for p in table if p.pid not in known and (p.parent in seen or p.parent <= 1)}
         return [proc for proc in ours if proc.running]
 
 

@@ -1,12 +1,14 @@
 """Find this user's running clusters on this host, and call them."""
 
 import os
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from ..model.errors import ClusterError
+from ..model.messages import Message
 from . import home, procs
-from .channel import Channel
+from .channel import Channel, PeerClosed
 
 RECORD = "cluster.json"
 
@@ -32,6 +34,20 @@ class Entry(NamedTuple):
         if "error" in reply:
             raise ClusterError(reply["error"])
         return reply["value"]
+
+    def await_end(self, meanwhile: Callable[[], None], interval: float) -> Message:
+        """Whether it `failed`, and the `reason`."""
+        with (
+            suppress(ConnectionResetError, PeerClosed),
+            closing(Channel.call(["127.0.0.1"], self.port, self.secret, 10)) as channel,
+        ):
+            channel.send({"type": "call", "what": "end"})
+            while True:
+                with suppress(TimeoutError):
+                    return channel.receive(interval)
+                with suppress(Gone):
+                    meanwhile()
+        return {"failed": True, "reason": "its driver has died"}
 
 
 class Gone(ClusterError):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from ..model.snapshot import NodeStatus, Snapshot
-from .status import CLIENT_COLUMNS, NODE_COLUMNS, client_rows, node_cells, summary
+from .status import CLIENT_COLUMNS, NODE_COLUMNS, client_rows, failures, node_cells, summary
 
 MOST_NODES = 200
 _TONES = {"RUNNING": "good", "FAILED": "bad", "LOST": "bad", "DEGRADED": "bad", "PROTECTED": "bad", "STOPPED": "off"}
@@ -32,7 +32,9 @@ def card(snapshot: Snapshot, waiting: str = "") -> str:
     name = f' <span class="dim">{escape(snapshot.name)} {escape(snapshot.id)}</span>'
     parts = [f"<h3>Ray on Spark {_badge(snapshot.state)}{name}</h3>"]
     parts += [
-        f"<p>{escape(text)}</p>" for text in (snapshot.id and summary(snapshot), snapshot.reason, waiting) if text
+        f"<p>{escape(text)}</p>"
+        for text in (snapshot.id and summary(snapshot), snapshot.reason, waiting, *failures(snapshot))
+        if text
     ]
     if snapshot.dashboard_url:
         parts.append(f'<p><a href="{escape(snapshot.dashboard_url)}" target="_blank">Ray dashboard</a></p>')

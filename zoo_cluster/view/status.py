@@ -20,6 +20,8 @@ class Status(Snapshot):
         parts = [printable(headline(self) + (self.reason and f"\n{self.reason}"), keep="\n")]
         if self.nodes:
             parts.append(table(NODE_COLUMNS, [node_cells(node) for node in self.nodes]))
+        if found := failures(self):
+            parts.append("\n".join(map(printable, found)))
         if self.clients:
             parts.append(table(CLIENT_COLUMNS, client_rows(self)))
         return "\n\n".join(parts)
@@ -47,6 +49,12 @@ def summary(snapshot: Snapshot) -> str:
         f"up {format_time(snapshot.uptime)}",
     ]
     return ", ".join(str(part) for part in parts if part)
+
+
+def failures(snapshot: Snapshot) -> list[str]:
+    return [
+        f"The {node.role} node on {node.host} has failed: {node.failure}" for node in snapshot.nodes if node.failure
+    ][:5]
 
 
 def node_cells(node: NodeStatus) -> list[str]:
