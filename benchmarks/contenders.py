@@ -21,7 +21,7 @@ from measuring import MB, pss, spark_with_executors_up, timed, until  # noqa: E4
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy  # noqa: E402
 from support import lab  # noqa: E402
 
-STOP_LIMIT, RECOVERY_LIMIT = 15, 90
+STOP_LIMIT, RECOVERY_LIMIT = 15, 60
 
 
 class Ours:

@@ -39,6 +39,7 @@ def test_a_task_runs_on_every_host_and_stop_leaves_nothing(sc, start, baseline, 
     assert sc.parallelize(range(8), 4).sum() == 28
 
 
+@pytest.mark.corner
 def test_executors_need_only_python_and_plain_ray(start):
     for absent in ("zoo_cluster", "aiohttp", "pyspark"):
         assert subprocess.run([BARE_PYTHON, "-c", f"import {absent}"], cwd="/", capture_output=True).returncode
@@ -73,6 +74,7 @@ def test_objects_spill_to_sparks_local_dirs(start):
     assert list(lab.path_on(node.host, "/tmp").glob("spark-*/*/*/zoo-*-spill/spill/ray_spilled_objects*/*"))
 
 
+@pytest.mark.corner
 def test_nothing_is_sent_outside_the_cluster(start):
     rule = "ip daddr != { 10.77.0.0/24, 127.0.0.0/8 } counter drop"
     for host in ["driver", *lab.HOSTS]:

@@ -138,7 +138,6 @@ def test_doctor_finds_the_host_with_a_problem_without_starting_ray():
 
 
 @slow
-@pytest.mark.corner
 @pytest.mark.parametrize("kind", ["pex", "packed venv"])
 def test_other_kinds_of_environment_work(sc, start, executors_python, monkeypatch, kind):
     folder, bare = executors_python.folder, str(Path(BARE_PYTHON).parents[1])

@@ -54,6 +54,7 @@ def test_a_node_that_has_used_up_its_restarts_moves_to_another_executor(start):
 @pytest.mark.parametrize(
     "victim", ["gcs_server", pytest.param("raylet", marks=slow), pytest.param("executor", marks=slow)]
 )
+@pytest.mark.corner
 def test_a_lost_head_is_rebuilt_and_the_driver_goes_on(start, victim, tmp_path):
     changes = []
     (tmp_path / "note.txt").write_text("shipped")
@@ -77,6 +78,7 @@ def test_a_lost_head_is_rebuilt_and_the_driver_goes_on(start, victim, tmp_path):
 
 
 @slow
+@pytest.mark.long
 def test_the_driver_lives_through_90_seconds_without_a_head_and_starts_no_ray_of_its_own(sc):
     body = """
         import ray, zoo_cluster
@@ -241,6 +243,7 @@ def test_a_failing_health_check_restarts_its_node_and_evacuate_switches_it(start
 
 
 @pytest.mark.parametrize("cores", [1, pytest.param(2, marks=slow)], ids=["with room", "without room"])
+@pytest.mark.corner
 def test_replace_lets_running_work_finish(start, cores):
     ctx = start(num_ray_nodes=2, ray_node_cpu_cores=cores)
     node = work.members(ctx)[1]

@@ -15,8 +15,7 @@ def free_cores():
     apps.stop()
 
 
-@pytest.mark.corner
-@pytest.mark.parametrize("template", ["local", "standalone"])
+@pytest.mark.parametrize("template", ["local", pytest.param("standalone", marks=pytest.mark.corner)])
 def test_spark_submit_runs_the_bootstrap_script(baseline, tmp_path, template):
     remote = [
         "--master",

@@ -21,6 +21,7 @@ slow = pytest.mark.slow
 HAS_TOKENS = versions.minor(ray.__version__) >= versions.TOKENS_SINCE
 
 
+@pytest.mark.corner
 def test_the_interface_of_analytics_zoo(sc, baseline, capsys):
     with pytest.warns(UserWarning, match="token replaces it"):
         ctx = RayContext(sc, None, "123456", "250m", False, {"A": 1}, {"resources": {"licence": 2}}, False, 2, 1)
@@ -58,6 +59,7 @@ def test_keywords_reach_ray_and_a_session_or_none_will_do(sc):
             ctx.stop()
 
 
+@pytest.mark.corner
 def test_running_the_init_cell_again_reuses_the_cluster_or_says_to_stop_it(sc, start):
     first = start(num_ray_nodes=2, pre_hook=lambda: None)
     actor = work.actor_on(work.members(first)[1])
@@ -191,6 +193,7 @@ def test_ray_connected_to_something_else_is_refused(sc):
 
 
 @slow
+@pytest.mark.long
 def test_fifty_cycles_leave_threads_descriptors_and_memory_flat(sc):
     me, samples = psutil.Process(), []
     for _ in range(50):

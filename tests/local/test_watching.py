@@ -32,6 +32,7 @@ def fetch(url, **headers):
         return reply.read().decode()
 
 
+@pytest.mark.corner
 def test_the_monitor_follows_nodes_and_clients_without_a_spark_job(sc, start):
     ctx = start(num_ray_nodes=2)
     jobs, actor = sc.statusTracker().getJobIdsForGroup(), work.actor_on(work.members(ctx)[1], num_cpus=1)
@@ -63,6 +64,7 @@ def test_the_monitor_follows_nodes_and_clients_without_a_spark_job(sc, start):
     assert work.count(actor) + work.count(named) == 5
 
 
+@pytest.mark.corner
 def test_prints_arrive_once_and_logs_and_events_are_kept(start, tmp_path, capfd):
     ctx = start(num_ray_nodes=2, log_dir=tmp_path)
     assert capfd.readouterr() == ("", "")

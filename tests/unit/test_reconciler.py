@@ -20,7 +20,12 @@ def assert_settles(world, size):
         world.step(1)
         if fleet.state == "PROTECTED":
             world.commands.resume()
-        if not world._queue and len(fleet.nodes) == size + 1 and not any(n.departure for n in fleet.nodes.values()):
+        if (
+            not world._queue
+            and not fleet.evacuated
+            and len(fleet.nodes) == size + 1
+            and not any(n.departure for n in fleet.nodes.values())
+        ):
             break
     world.run(60, step=1)
     assert (fleet.state, world.ranks()) == ("RUNNING", list(range(size)))
@@ -41,6 +46,7 @@ def test_a_small_cluster_settles_after_any_storm(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_a_thousand_nodes_settle_after_a_hundred_thousand_faults():
     world = World(1050, 1, 7, num_ray_nodes="500:1000", slots="reserve").run(30)
