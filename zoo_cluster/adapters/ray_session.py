@@ -7,13 +7,14 @@ import logging
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from ..system.exit_hooks import keeping_sigterm
 
-_BLOCKING_CALLS = {"get_objects", "wait", "_next_sync", "put_object", "invocation", "_remote", "_actor_method_call"}
+_CALLS = {"auto_init_wrapper", "get_objects", "_next_sync", "put_object", "_actor_method_call"}
 _last_job = 0
 
 
@@ -176,12 +177,13 @@ def run_a_task_on(node_ids: list[str], timeout: float) -> None:
 
 
 def threads_in_ray() -> set[int]:
-    """Those that are inside Ray's native code, which must not be shut down under them."""
+    """Those that are inside a Ray call, which would end the process if Ray were shut down under it."""
     folder = os.path.dirname(sys.modules["ray"].__file__ or "")
     return {
         thread
-        for thread, frame in sys._current_frames().items()
-        if frame.f_code.co_name in _BLOCKING_CALLS and frame.f_code.co_filename.startswith(folder)
+        for thread, innermost in sys._current_frames().items()
+        for frame, _ in traceback.walk_stack(innermost)
+        if frame.f_code.co_name in _CALLS and frame.f_code.co_filename.startswith(folder)
     }
 
 

@@ -153,7 +153,8 @@ class RayNode:
             print(f"zoo_cluster: {reason}", flush=True)
             self.facts["failure"] = reason[:2000]
             self._changed()
-            self.end()
+            if not (self._seat["on_driver"] and "ray_id" in self.facts):  # the driver must leave its raylet first
+                self.end()
 
     def end(self) -> None:
         """Kill Ray and all that came from it. The fork server stays, for a quick restart."""
