@@ -123,8 +123,8 @@ class RayNode:
             self._advance()
         elif message["answer"]["id"] != "drain":
             self._answered(message["answer"])
-        elif not message["answer"].get("value"):
-            self.facts["drain_refused"] = self._drains
+        else:
+            self.facts["drain_accepted" if message["answer"].get("value") else "drain_refused"] = self._drains
             self._changed()
 
     def ask(self, question: Message) -> None:

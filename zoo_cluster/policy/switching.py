@@ -79,6 +79,9 @@ def finish_drains(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
             continue
         if node.drain == "idle" and node.report.get("drain_refused") == node.drain_count:
             actions.append(do.Mark(node, NodeState.RUNNING, "work arrived before it had drained"))
+        elif node.drain == "idle" and node.report.get("drain_accepted") == node.drain_count:
+            if now - node.since > 3:  # Ray found it idle and gives it no more work, but its raylet may linger
+                actions.append(do.Remove(node, "it has drained"))
         elif now - node.since >= settings.drain_timeout and (node.drain == "force" or now - node.since > 60):
             actions.append(do.Remove(node, f"it did not drain within {settings.drain_timeout:g} s"))
     return actions
