@@ -43,7 +43,7 @@ class RayOnSpark:
         import ray.util.spark  # noqa: F401
         from pyspark.sql import SparkSession
 
-        self.spark = SparkSession(spark_with_executors_up())
+        self.spark = SparkSession(spark_with_executors_up(spark__executorEnv__RAY_AUTH_MODE="disabled"))
 
     def start(self):
         ray.util.spark.setup_ray_cluster(max_worker_nodes=2, num_cpus_worker_node=2, num_gpus_worker_node=0)

@@ -85,6 +85,7 @@ def start(
 
     def get_node_when_registered(address: str, node_id: str) -> Any:
         _wait_for_raylet(address, node_id)
+        mark("raylet registered")
         return get_node(address, node_id)
 
     get_node, services.get_node = services.get_node, get_node_when_registered

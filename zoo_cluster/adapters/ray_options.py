@@ -121,6 +121,9 @@ def node_environment(plan: Plan) -> dict[str, str]:
         "RAY_health_check_period_ms": str(min(3000, max(100, 3 * plan["most_nodes"]))),
         "RAY_health_check_failure_threshold": "3",
         "RAY_health_check_timeout_ms": str(int(plan["lease"] * 1000 / 3) + 1000),
+        # A raylet that is ready before its own object store would sleep for a second.
+        "RAY_raylet_client_connect_timeout_milliseconds": "10",
+        "RAY_raylet_client_num_connect_attempts": "1000",
         "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
         "RAY_ROTATION_MAX_BYTES": str(32 * 2**20),
         "RAY_ROTATION_BACKUP_COUNT": "1",
