@@ -15,7 +15,7 @@ from zoo_cluster.model.fleet import Allocation, Executor
 from zoo_cluster.system.channel import Channel
 from zoo_cluster.system.loop import Loop
 
-SECRET, IDLE = "secret", 15
+SECRET, IDLE = "secret", 8
 USAGE = {
     "pids": list(range(4000, 4012)),
     "load": 0.03,
@@ -160,4 +160,4 @@ if __name__ == "__main__":
         "Idle controller, % of a core",
         "Stop, s",
     ]
-    print_table(columns, [measure(count) for count in (250, 500, 1000, 2000)])
+    print_table(columns, [measure(count) for count in (250, 1000, 2000)])

@@ -13,7 +13,7 @@ FIGURES = {
     "start": ("Start, s", 2),
     "memory": ("Idle memory (PSS), MB", 0),
     "stop": ("Stop, until no process is left, s", 2),
-    "left": ("Processes left 15 s after the stop", 0),
+    "left": ("Processes left 5 s after the stop", 0),
     "recovery": ("Killed raylet, until a task runs on its replacement, s", 2),
     "tasks": ("Empty tasks per second", 0),
     "transfer": ("Objects between hosts, MB/s", 0),

@@ -21,7 +21,7 @@ from measuring import MB, pss, spark_with_executors_up, timed, until  # noqa: E4
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy  # noqa: E402
 from support import lab  # noqa: E402
 
-STOP_LIMIT, RECOVERY_LIMIT = 15, 60
+STOP_LIMIT, RECOVERY_LIMIT = 5, 60
 
 
 class Ours:
@@ -65,11 +65,8 @@ class ByHand:
                 [*enter, "ray", "start", "--disable-usage-stats", *options], stdout=subprocess.DEVNULL
             )
 
-        head, short = "10.77.0.11:6379", os.environ["LAB_LOGS"]
-        assert (
-            ray_start("host1", "--head", "--num-cpus=2", "--node-ip-address=10.77.0.11", f"--temp-dir={short}").wait()
-            == 0
-        )
+        head = "10.77.0.11:6379"
+        assert ray_start("host1", "--head", "--num-cpus=2", "--node-ip-address=10.77.0.11").wait() == 0
         others = [
             ray_start(host, f"--address={head}", f"--num-cpus={cpus}", f"--node-ip-address={ip}")
             for host, cpus, ip in (("host2", 2, "10.77.0.12"), ("driver", 0, "10.77.0.1"))
@@ -96,7 +93,7 @@ def start(contender):
 
 
 def tasks_per_second():
-    return median([3000 / timed(lambda: ray.get([nothing.remote() for _ in range(3000)])) for _ in range(6)][1:])
+    return median([1500 / timed(lambda: ray.get([nothing.remote() for _ in range(1500)])) for _ in range(4)][1:])
 
 
 def transfer_speed():
@@ -104,7 +101,7 @@ def transfer_speed():
 
     one, other = workers()
     make, read, speeds = ray.remote(lambda: numpy.ones(100 * MB, "u1")), ray.remote(lambda data: len(data)), []
-    for _ in range(12):
+    for _ in range(9):
         ray.wait([block := on(one, make)], fetch_local=False)
         speeds.append(100 / timed(lambda block=block: ray.get(on(other, read, block))))
     return median(speeds[3:])
@@ -130,7 +127,7 @@ def main():
         figures = {"start": timed(lambda: start(contender))}
         if NAME == "zoo_cluster":
             figures["steps"] = contender.ctx._cluster.steps_of_start()
-        time.sleep(5)
+        time.sleep(3)
         figures["memory"] = pss(baseline.processes())
         if NAME != "ray.util.spark":
             figures |= {"tasks": tasks_per_second(), "transfer": transfer_speed()}

@@ -25,7 +25,7 @@ for attempt in range(3):
         ctx.init()
         ctx.wait_for_nodes(2, 90)
         ray.get([work.on(node, work.leave_stubborn_children) for node in work.members(ctx)], timeout=90)
-        work.start_squares(30)()
+        work.start_squares(16)()
         break
     except (zoo_cluster.ClusterError, ray.exceptions.RayError, ValueError) as error:
         if isinstance(error, TimeoutError):
@@ -34,7 +34,7 @@ for attempt in range(3):
         time.sleep(1)
 else:
     sys.exit("no attempt worked")
-say("done"); input(); time.sleep(1.5)
+say("done"); input(); time.sleep(0.5)
 ctx.wait_for_nodes(2, 90)
 assert not work.messages(ctx, "error")
 ctx.stop()
@@ -63,7 +63,7 @@ def one_round(seed):
     modes = {"SLOTS": chance.choice(["share", "reserve"]), "HEAD": chance.choice(["executor", "driver"])}
     with driver(sc, JOB, **modes) as program:
         program.expect("SAY begins")
-        time.sleep(chance.uniform(0, 4))
+        time.sleep(chance.uniform(0, 3.2))
         victims = {"driver": [psutil.Process(program.pid)]}
         for process, line in lab.processes().items():
             if process.pid != program.pid and (kind := kind_of(process, line)):
@@ -87,7 +87,10 @@ def one_round(seed):
 
 def main():
     rounds, first = [*map(int, sys.argv[1:]), *[100, 0][len(sys.argv) - 1 :]]
-    outcomes = Counter(one_round(seed) for seed in range(first, first + rounds))
+    outcomes = Counter()
+    for seed in range(first, first + rounds):
+        outcomes[outcome := one_round(seed)] += 1
+        print("seed", seed, *outcome, file=sys.stderr)
     rows = [
         [kind, *(outcomes[kind, end] for end in ("passed", "retried", "failed"))]
         for kind in sorted({k for k, _ in outcomes})
