@@ -55,7 +55,7 @@ def plot(rounds, path):
 def main():
     rounds = {name: [] for name in NAMES}
     for _ in range(ROUNDS):
-        for name in NAMES:
+        for name in reversed(NAMES):
             rounds[name].append(one_round(name))
     rows = []
     for key, (title, digits) in FIGURES.items():

@@ -72,7 +72,7 @@ class ByHand:
             for host, cpus, ip in (("host2", 2, "10.77.0.12"), ("driver", 0, "10.77.0.1"))
         ]
         assert [each.wait() for each in others] == [0, 0]
-        ray.init(head)
+        ray.init(head, _node_ip_address="10.77.0.1")
 
 
 def workers():
