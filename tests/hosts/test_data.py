@@ -12,7 +12,8 @@ from zoo_cluster import ClusterError, ConfigError
 pytestmark = [pytest.mark.spark(python="full"), pytest.mark.slow]
 SCHEMA = (
     "id long, text string, money decimal(20, 4), moment timestamp, wall timestamp_ntz, day date, raw binary, "
-    "ratio float, flag boolean, list array<array<int>>, nest struct<a: string, b: array<double>>, table map<string, long>"
+    "ratio float, flag boolean, list array<array<int>>, nest struct<a: string, b: array<double>>, "
+    "table map<string, long>"
 )
 MOMENT = dt.datetime(2024, 3, 31, 1, 30, 0, 123456, dt.timezone.utc)
 ROWS = [

@@ -155,7 +155,8 @@ def test_other_kinds_of_environment_work(sc, start, executors_python, monkeypatc
         ]
         subprocess.run(command, check=True, env={**os.environ, "PEX_ROOT": str(folder / "build")})
         python = executors_python(
-            f"PEX_ROOT={folder}/root PEX_EXTRA_SYS_PATH=$PYTHONPATH exec {os.path.realpath(sys.executable)} {folder}/env.pex"
+            f"PEX_ROOT={folder}/root PEX_EXTRA_SYS_PATH=$PYTHONPATH "
+            f"exec {os.path.realpath(sys.executable)} {folder}/env.pex"
         )
     else:
         subprocess.run(["venv-pack", "-q", "-p", bare, "-o", folder / "env.tar"], check=True)

@@ -133,7 +133,8 @@ def test_an_awkward_driver_and_awkward_executors(sc):
     Path(LONG).mkdir(exist_ok=True)
     awkward = {"TMPDIR": LONG, "HOME": "/no/such/home", "RAY_ADDRESS": "10.77.0.1:1"}
     awkward |= dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "grpc_proxy"), "http://127.0.0.1:1")
-    body = f"import io; sys.stdout = sys.stderr = io.StringIO(); sc.environment.update({awkward | {'SPARK_LOCAL_DIRS': LONG}})"
+    body = "import io; sys.stdout = sys.stderr = io.StringIO(); "
+    body += f"sc.environment.update({awkward | {'SPARK_LOCAL_DIRS': LONG}})"
     body += "; sys.excepthook = lambda *error: __import__('traceback').print_exception(*error, file=sys.__stdout__)"
     with driver(sc, body + WORKS, before="import ray", **awkward) as program:
         assert program.expect("SAY hosts") == "host1 host2"
@@ -148,7 +149,8 @@ def test_a_name_that_resolves_to_loopback_and_a_second_network(start):
         "host2",
         "sh",
         "-c",
-        "ip link add a0 type veth peer name a1; ip address add 10.1.0.5/24 dev a0; ip link set a0 up; ip link set a1 up; ip route add default dev a0",
+        "ip link add a0 type veth peer name a1; ip address add 10.1.0.5/24 dev a0; "
+        "ip link set a0 up; ip link set a1 up; ip route add default dev a0",
     )
     try:
         names.write_text(original.replace("10.77.0.11 ", "127.0.1.1 ").replace("10.77.0.12 ", "10.1.0.5 "))
@@ -164,7 +166,11 @@ def test_a_name_that_resolves_to_loopback_and_a_second_network(start):
 @slow
 def test_pythons_that_differ_in_patch_level(sc):
     """The driver's Ray is told another patch level, so that no second Python is needed."""
-    before = "import sys; sys.version_info = type('V', (tuple,), dict(zip(('major', 'minor', 'micro', 'releaselevel', 'serial'), (v := (*sys.version_info[:2], 99, 'final', 0)))))(v)"
+    before = """
+import sys
+fields = dict(zip(("major", "minor", "micro", "releaselevel", "serial"), (*sys.version_info[:2], 99, "final", 0)))
+sys.version_info = type("Version", (tuple,), fields)(fields.values())
+"""
     with driver(
         sc, "import ray; say('version', ray._private.utils.compute_version_info()[1])" + WORKS, before=before
     ) as program:
@@ -176,8 +182,13 @@ def test_pythons_that_differ_in_patch_level(sc):
 @slow
 def test_two_ordinary_users_share_a_host(baseline):
     need(Path("/proc/self/uid_map").read_text().split()[2] != "1", "only root can become other users")
-    script = "from zoo_cluster import *; import os\nwith RayContext(init_spark_on_local(1, {'spark.ui.enabled': False})) as ctx:\n"
-    script += " import ray; print('SAY up', flush=True); input(); ctx.purge() if os.getuid() == 4001 else print('SAY uid', ray.get(ray.remote(lambda: os.getuid()).remote()))"
+    script = """
+import os, ray
+from zoo_cluster import *
+with RayContext(init_spark_on_local(1, {"spark.ui.enabled": False})) as ctx:
+    print("SAY up", flush=True); input()
+    ctx.purge() if os.getuid() == 4001 else print("SAY uid", ray.get(ray.remote(lambda: os.getuid()).remote()))
+"""
 
     def as_user(uid):
         # The capability only lets them read a Python that lies in root's home.

@@ -37,7 +37,8 @@ def test_the_monitor_follows_nodes_and_clients_without_a_spark_job(sc, start):
     ctx = start(num_ray_nodes=2)
     jobs, actor = sc.statusTracker().getJobIdsForGroup(), work.actor_on(work.members(ctx)[1], num_cpus=1)
     wait_for(lambda: ctx.monitor.get_status_info() == "has 1 used cpus, 3 vacant cpus.")
-    attach = "import ray, zoo_cluster; zoo_cluster.attach(); a = ray.get_actor('shared'); print('SAY', ray.get(a.add.remote()), zoo_cluster.membership().size, flush=True); input()"
+    attach = "import ray, zoo_cluster; zoo_cluster.attach(); a = ray.get_actor('shared'); "
+    attach += "print('SAY', ray.get(a.add.remote()), zoo_cluster.membership().size, flush=True); input()"
     named = work.actor_on(work.members(ctx)[0], name="shared")
     with Program(
         [sys.executable, "-c", attach], {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}

@@ -46,7 +46,8 @@ def test_an_interrupted_cell_keeps_the_cluster_and_a_kernel_restart_leaves_nothi
         cards = []
         start = "ctx = RayContext(sc, num_ray_nodes=2, slots='reserve'); ctx.init()"
         run(
-            f"import time, ray\nfrom pyspark import *\nfrom zoo_cluster import *\nfrom support import work\n{BORROW}{start}",
+            "import time, ray\nfrom pyspark import *\nfrom zoo_cluster import *\n"
+            f"from support import work\n{BORROW}{start}",
             cards.append,
         )
         assert len([card for card in cards if card["msg_type"] == "update_display_data"]) >= 2

@@ -55,7 +55,8 @@ def test_a_status_survives_json():
 
 
 def test_stored_events_of_version_1_open():
-    line = '{"version": 1, "time": 2.5, "kind": "node_state", "message": "m", "state": "LOST", "node": "a", "rank": 1, "host": "h"}'
+    line = '{"version": 1, "time": 2.5, "kind": "node_state", "message": "m", '
+    line += '"state": "LOST", "node": "a", "rank": 1, "host": "h"}'
     event = Event.from_dict(json.loads(line))
     assert event == Event(2.5, EventKind.NODE_STATE, "m", "LOST", "a", 1, "h")
     assert event.to_json() == line

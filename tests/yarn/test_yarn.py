@@ -59,7 +59,8 @@ def test_files_and_hadoops_token_file_resolve_in_tasks(submit, tmp_path):
     look = """
 def look():
     import sys
-    return open("table.txt").read(), os.path.isfile(os.environ["HADOOP_TOKEN_FILE_LOCATION"]), "/container_" in sys.executable
+    has_tokens = os.path.isfile(os.environ["HADOOP_TOKEN_FILE_LOCATION"])
+    return open("table.txt").read(), has_tokens, "/container_" in sys.executable
 say("seen", set(work.on_every_node(ctx, look)))
 """
     with submit(UP + look, "--files", "table.txt") as program:
@@ -118,7 +119,8 @@ try:
 except ray.exceptions.ActorDiedError as error:
     say("error", str(error).splitlines()[-1])
 time.sleep(3)
-say("same", containers == yarn_client.running_containers(sc.applicationId), work.members(ctx)[1].ray_node_id == node.ray_node_id)
+same_containers = containers == yarn_client.running_containers(sc.applicationId)
+say("same", same_containers, work.members(ctx)[1].ray_node_id == node.ray_node_id)
 """
     with submit(UP + rest) as program:
         assert re.search("out of memory.*Raise spark.executor.memoryOverhead", program.expect("SAY error", 400))
@@ -129,7 +131,8 @@ say("same", containers == yarn_client.running_containers(sc.applicationId), work
 def test_too_little_overhead_is_named_and_ray_node_memory_overrides_that(submit):
     job = UP.replace(
         "ctx.init()\n",
-        "try:\n    ctx.init()\nexcept RuntimeError as error:\n    say('error', error)\nctx = RayContext(sc, ray_node_memory='1g')\nctx.init()\n",
+        "try:\n    ctx.init()\nexcept RuntimeError as error:\n    say('error', error)\n"
+        "ctx = RayContext(sc, ray_node_memory='1g')\nctx.init()\n",
     )
     with submit(job, spark__executor__memoryOverhead="384m", spark__executor__memory="2g") as program:
         assert re.search(r"Set spark.executor.memoryOverhead to at least \d+m", program.expect("SAY error", 300))
@@ -156,7 +159,8 @@ packing._pack = None
 print("SAY cached", packing.packed_environment(name) in sc.getConf().get("spark.yarn.dist.archives"))
 sys.prefix = os.path.dirname(sys.prefix)
 with RayContext(sc) as ctx:
-    print("SAY seen", work.on_every_node(ctx, lambda: (__import__("extra").VALUE, "/python_env/" in sys.executable)), flush=True)
+    seen = work.on_every_node(ctx, lambda: (__import__("extra").VALUE, "/python_env/" in sys.executable))
+    print("SAY seen", seen, flush=True)
 sc.stop()
 """
     env = {
