@@ -89,7 +89,7 @@ def main():
     ]
     apps.stop()
     for name, how in {"`sc.stop()`": "sc.stop()", "Killed driver JVM": "sc._gateway.proc.kill()"}.items():
-        rows.append([name, spread([driver_ends(None, how) for _ in range(ROUNDS)])])
+        rows.append([name, spread([driver_ends(None, how) for _ in range(max(1, ROUNDS // 2))])])
     print_table(["Event", "Seconds until nothing is left"], rows)
     after_kill = {
         "The controller knows": noticed,
