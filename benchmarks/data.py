@@ -30,9 +30,14 @@ def through_parquet(ctx, spark):
     return there, back
 
 
+def in_parts(frame):
+    size = len(frame) // 16
+    return [frame.iloc[start : start + size] for start in range(0, len(frame), size)]
+
+
 def through_pandas(ctx, spark):
     return (
-        lambda df: ray.data.from_pandas(df.toPandas(), override_num_blocks=16),
+        lambda df: ray.data.from_pandas(in_parts(df.toPandas())),
         lambda ds: spark.createDataFrame(ds.to_pandas()).localCheckpoint(eager=True),
     )
 
@@ -53,7 +58,7 @@ def round_trip(way, df, rows):
         while not sizes or not done.wait(0.1):
             sizes.append(sum(each.memory_info().rss for each in driver))
 
-    (watcher := threading.Thread(target=watch)).start()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
     times = [time.perf_counter()]
     ds = way[0](df).materialize()
     times.append(time.perf_counter())
