@@ -43,7 +43,7 @@ ctx.stop()
 
 def kind_of(process, line):
     with suppress(psutil.Error):
-        parent = " ".join(process.parent().cmdline())
+        parent = " ".join((process.parent() or process).cmdline())
         if "zoo_cluster-agent" in line:
             return "agent" if "zoo_cluster-agent" in parent else "guard"
         if "forkserver" in line:
