@@ -158,3 +158,19 @@ def test_a_new_application_gets_a_node_on_each_executor_that_is_still_to_come():
     conf = SparkConf().setAll([*apps.COMMON.items(), ("spark.executor.cores", "1")])
     with SparkContext(os.environ["LAB_MASTER"], "fresh", conf=conf) as sc, RayContext(sc) as ctx:
         assert len({node.executor for node in work.members(ctx)}) == ctx.total_cores == 4
+
+
+@pytest.mark.slow
+def test_python_workers_whose_daemon_was_killed_still_start_nodes(sc, start):
+    sc.parallelize(range(4), 4).map(lambda _: time.sleep(1)).count()  # leaves idle workers for Spark to use again
+    daemons = [each for each, line in lab.processes().items() if "pyspark.daemon" in line]
+    daemons = [each for each in daemons if lab.name_of(each.parent()) == "java"]
+    assert daemons
+    for daemon in daemons:
+        daemon.kill()
+    try:
+        ctx = start(slots="reserve", start_timeout=30)
+        assert sorted(work.on_every_node(ctx, work.hostname)) == lab.HOSTS
+        ctx.stop()
+    finally:
+        apps.stop()

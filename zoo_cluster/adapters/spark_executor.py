@@ -40,11 +40,26 @@ def whereabouts() -> Whereabouts:
 def _jvm() -> procs.Proc:
     """The nearest ancestor that runs Spark, however many launchers stand between."""
     proc = procs.look_up(os.getppid())
-    while proc and b"org.apache.spark." not in procs.read(proc.pid, "cmdline") and proc.name != "java":
+    while proc and not _runs_spark(proc):
         proc = procs.look_up(proc.parent)
-    if proc is None:
-        raise OSError("the executor's JVM is not an ancestor of its Python worker")
-    return proc
+    if proc:
+        return proc
+    # Spark goes on using a Python worker whose daemon was killed. That one has only its folder in common with the JVM.
+    found = [each for each in procs.scan() if each.session == os.getsid(0) and _works_here(each) and _runs_spark(each)]
+    if len(found) != 1:
+        raise OSError("has a Python worker that cannot find its JVM")
+    return found[0]
+
+
+def _runs_spark(proc: procs.Proc) -> bool:
+    return proc.name == "java" or b"\0org.apache.spark." in procs.read(proc.pid, "cmdline")
+
+
+def _works_here(proc: procs.Proc) -> bool:
+    try:
+        return os.path.samefile(f"/proc/{proc.pid}/cwd", ".")
+    except OSError:
+        return False
 
 
 def python_path() -> str:
