@@ -16,11 +16,10 @@ class Whereabouts(NamedTuple):
     jvm: tuple[int, int]
     gpus: list[str]
     local_dir: str | None
-    files_dir: str | None
 
 
 def whereabouts() -> Whereabouts:
-    from pyspark import SparkFiles, TaskContext
+    from pyspark import TaskContext
 
     task, jvm = TaskContext.get(), _jvm()
     words = os.fsdecode(procs.read(jvm.pid, "cmdline")).split("\0")
@@ -33,7 +32,6 @@ def whereabouts() -> Whereabouts:
         jvm=jvm.identity,
         gpus=list(dict.fromkeys(gpus.addresses)) if gpus else [],
         local_dir=local_dirs[task.partitionId() % len(local_dirs)] if local_dirs else None,
-        files_dir=os.path.abspath(SparkFiles.getRootDirectory()),
     )
 
 

@@ -53,7 +53,7 @@ def _offer(archive: bytes, plan: Plan, ticket: str, channel: Channel) -> None:
                 continue
             seat: Seat = reply["seat"]
             seat["parent"], seat["ip"] = here.jvm, node_address(channel)
-            seat["local_dir"], seat["files_dir"] = here.local_dir, here.files_dir
+            seat["local_dir"] = here.local_dir
             route: Plan = {**plan, "hosts": [channel.socket.getpeername()[0]]}
             try:
                 bundle.spawn_agent(archive, route, seat, spark_executor.environment(plan["keep_env"]))

@@ -1,6 +1,7 @@
 """The controller's thread: it gathers facts, runs the reconciler, and in the end takes everything down."""
 
 import os
+import resource
 import socket
 import threading
 import time
@@ -88,8 +89,6 @@ class Controller:
         self.mailbox.thread = threading.Thread(target=self._run, name="zoo_cluster-controller", daemon=True)
 
     def start(self) -> None:
-        import resource
-
         host.raise_limit(resource.RLIMIT_NOFILE, 65536)
         _living.add(self)
         assert self.mailbox.thread
@@ -160,16 +159,18 @@ class Controller:
                 self._last_error = text
                 self.journal.record(EventKind.ERROR, f"the controller met an error, and goes on: {text}")
 
+    def _next_pass(self) -> float:
+        return self._rest_until if self.ledger.urgent else self._passed_at + TICK
+
     def _turn(self, longest: float = TICK) -> None:
         ledger = self.ledger
-        due = self._rest_until if ledger.urgent else self._passed_at + TICK
-        self._guarded(lambda: self.loop.run_once(min(longest, due - ledger.now)))
+        self._guarded(lambda: self.loop.run_once(min(longest, self._next_pass() - ledger.now)))
         # Our clock stands nearly still while this process does, so that no agent is blamed for our pause.
         earlier, self._real_time = self._real_time, time.monotonic()
         ledger.now += min(self._real_time - earlier, 2 * TICK)
         for work in self.mailbox.letters():
             self._guarded(work)
-        if ledger.now >= (self._rest_until if ledger.urgent else self._passed_at + TICK):
+        if ledger.now >= self._next_pass():
             begun = time.thread_time()
             self._guarded(self._reconciler.run_pass)
             self._passed_at, self._rest_until = ledger.now, ledger.now + min(TICK, 4 * (time.thread_time() - begun))

@@ -54,7 +54,7 @@ class Effects:
             faulty = node.failure or node.state is NodeState.LOST
             if faulty:
                 c.logbook.note_failure(node)
-            if node.id not in c.fleet.nodes or node.state in (NodeState.STOPPED, NodeState.LOST):
+            if node.state in (NodeState.STOPPED, NodeState.LOST):
                 c.logbook.note_end(node)
 
     def order(self, node: Node, order: Order) -> None:

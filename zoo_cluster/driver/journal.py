@@ -42,7 +42,7 @@ class Journal:
         return text
 
     def record(self, kind: EventKind, message: str, node: Node | None = None, state: str | None = None) -> None:
-        rank = node and (node.last_rank if node.rank is None else node.rank)
+        rank = node and node.known_rank
         event = Event(time.time(), kind, self.redact(message), state, node and node.id, rank, node and node.host)  # type: ignore[arg-type]
         self.events.append(event)
         self.count += 1

@@ -87,7 +87,7 @@ class Logbook:
 
 
 def _key(node: Node) -> int | str | None:
-    return "driver" if node.executor is None else node.last_rank if node.rank is None else node.rank
+    return "driver" if node.executor is None else node.known_rank
 
 
 def last_words(files: Files, lines: int = 15) -> str:

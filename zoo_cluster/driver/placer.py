@@ -45,7 +45,7 @@ class Placer:
 
         def spawn() -> None:
             ip = self._app.driver_ip()
-            seat.update(Seat(parent=procs.identity(os.getpid()), ip=ip, local_dir=None, files_dir=None))
+            seat.update(Seat(parent=procs.identity(os.getpid()), ip=ip, local_dir=None))
             plan = for_driver_node(self._plan, self._app, ip)
             env = spark_executor.environment(plan["keep_env"])
             try:

@@ -117,10 +117,15 @@ class Node:
         return self.report.get("ray_id")
 
     @property
+    def known_rank(self) -> int | None:
+        """Its rank, or the one that it had last."""
+        return self.last_rank if self.rank is None else self.rank
+
+    @property
     def label(self) -> str:
         if self.executor is None:
             return f"the driver's node on {self.host}"
-        rank = self.last_rank if self.rank is None else self.rank
+        rank = self.known_rank
         return f"a new node on {self.host}" if rank is None else f"node {rank} on {self.host}"
 
 

@@ -61,7 +61,6 @@ class Seat(TypedDict, total=False):
     parent: tuple[int, int]  # pid and start time of the process whose exit ends the node
     ip: str
     local_dir: str | None
-    files_dir: str | None
 
 
 class Order(TypedDict):
