@@ -1,4 +1,4 @@
-"""One gigabyte from Spark to Ray and back, three ways. Each leg ends with the rows held whole on the other side."""
+"""One gigabyte from Spark to Ray and back, three ways. The trip ends when Spark has read every value."""
 
 import os
 import shutil
@@ -25,7 +25,7 @@ def through_parquet(ctx, spark):
 
     def back(ds):
         ds.write_parquet(f"{FOLDER}/back")
-        return spark.read.parquet(f"{FOLDER}/back").localCheckpoint(eager=True)
+        return spark.read.parquet(f"{FOLDER}/back")
 
     return there, back
 
@@ -38,7 +38,7 @@ def in_parts(frame):
 def through_pandas(ctx, spark):
     return (
         lambda df: ray.data.from_pandas(in_parts(df.toPandas())),
-        lambda ds: spark.createDataFrame(ds.to_pandas()).localCheckpoint(eager=True),
+        lambda ds: spark.createDataFrame(ds.to_pandas()),
     )
 
 
@@ -51,7 +51,11 @@ WAYS = {
 
 def round_trip(way, df, rows):
     """The seconds there and back, and how much the driver's Python and JVM grew at the most."""
-    driver = [psutil.Process(), psutil.Process(df.sparkSession.sparkContext._gateway.proc.pid)]
+    context = df.sparkSession.sparkContext
+    driver, inputs = (
+        [psutil.Process(), psutil.Process(context._gateway.proc.pid)],
+        set(context._jsc.getPersistentRDDs()),
+    )
     sizes, done = [], threading.Event()
 
     def watch():
@@ -63,11 +67,14 @@ def round_trip(way, df, rows):
     ds = way[0](df).materialize()
     times.append(time.perf_counter())
     result = way[1](ds)
+    result.write.format("noop").mode("overwrite").save()
     times.append(time.perf_counter())
     done.set()
     watcher.join()
     assert ds.count() == result.count() == rows
-    result._jdf.queryExecution().analyzed().rdd().unpersist(True)
+    for number, held in dict(context._jsc.getPersistentRDDs()).items():
+        if number not in inputs:
+            held.unpersist(True)
     shutil.rmtree(FOLDER, ignore_errors=True)
     return times[1] - times[0], times[2] - times[1], times[2] - times[0], (max(sizes) - sizes[0]) / MB
 
@@ -87,9 +94,11 @@ def main():
     ray.data.DataContext.get_current().enable_progress_bars = False
     results = {name: [] for name in WAYS if name.startswith(tuple(sys.argv[1:]) or "")}
     with RayContext(spark, object_store_memory="2g") as ctx:
-        for name in results:
-            round_trip(WAYS[name](ctx, spark), small, ROWS // 20)
-            for _ in range(ROUNDS):
+        # Files and the exchange take turns. toPandas() comes last, because it swells the driver for good.
+        for names in ([name for name in results if "Pandas" not in name], [n for n in results if "Pandas" in n]):
+            for name in names:
+                round_trip(WAYS[name](ctx, spark), small, ROWS // 20)
+            for name in names * ROUNDS:
                 results[name].append(round_trip(WAYS[name](ctx, spark), df, ROWS))
                 print(name, results[name][-1], file=sys.stderr)
     rows = []

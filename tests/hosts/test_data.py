@@ -8,6 +8,7 @@ from pyspark.sql import SparkSession
 from support import lab, wait_for, work
 
 from zoo_cluster import ClusterError, ConfigError
+from zoo_cluster.adapters import spark_arrow
 
 pytestmark = [pytest.mark.spark(python="full"), pytest.mark.slow]
 SCHEMA = (
@@ -61,6 +62,7 @@ def test_awkward_frames_survive_a_round_trip(sc, spark, start):
         ctx.from_spark(full.select("id", "id"))
 
 
+@pytest.mark.corner
 def test_datasets_made_in_ray_reach_spark_and_outlive_the_cluster(spark, start):
     import pandas as pd
     import pyarrow as pa
@@ -87,6 +89,39 @@ def test_datasets_made_in_ray_reach_spark_and_outlive_the_cluster(spark, start):
     assert frames[0].groupBy().sum().first()[0] == 250_000
     assert frames[1].collect() == [(None, 1), ("x", 200)]
     assert frames[2].collect() == [(dt.datetime(2020, 1, 2),)]
+
+
+@pytest.mark.corner
+def test_rows_cross_hosts_while_actors_hold_every_cpu(spark, start, monkeypatch):
+    ctx = start(num_ray_nodes=1)
+    actor = work.actor_on(work.members(ctx)[0], num_cpus=2)
+    ds = ctx.from_spark(spark.range(0, 400_000, 1, 8))
+    assert ids(ds) == list(range(400_000))
+    quick = ctx.to_spark(ds)
+    monkeypatch.setattr(spark_arrow, "_decoder", lambda _: None)  # as in a Spark without SparkR
+    assert quick.groupBy().sum().first()[0] == ctx.to_spark(ds).groupBy().sum().first()[0] == sum(range(400_000))
+    assert work.count(actor) == 2
+
+
+def test_only_batches_of_narrow_rows_go_unmeasured_and_the_session_is_left_as_it_was(spark):
+    def longest_batch(df):
+        def lengths(batches):
+            import pyarrow as pa
+
+            return (pa.RecordBatch.from_pydict({"rows": [len(batch)]}) for batch in batches)
+
+        return max(spark_arrow.collect_mapped(df, lengths, "rows long"))[0]
+
+    name, narrow = "spark.sql.execution.arrow.maxRecordsPerBatch", spark.range(0, 20_000, 1, 1)
+    assert longest_batch(narrow) == 4096
+    assert longest_batch(narrow.selectExpr("binary('x')")) == 10_000
+    assert longest_batch(narrow.mapInArrow(lambda batches: batches, narrow.schema)) == 10_000
+    assert spark.conf.get(name, None) is None
+    spark.conf.set(name, 7000)
+    try:
+        assert (longest_batch(narrow), spark.conf.get(name)) == (7000, "7000")
+    finally:
+        spark.conf.unset(name)
 
 
 def test_a_retried_task_adds_no_rows_and_more_than_the_store_spills(spark, start):

@@ -1,4 +1,4 @@
-"""Schemas and DataFrames where Spark and Arrow meet."""
+"""Schemas where Spark and Arrow meet."""
 
 import importlib.util
 import inspect
@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..model.errors import ConfigError
-from . import spark_jobs
-from .spark_app import SparkApp
 
 
 def require_libraries() -> None:
@@ -72,27 +70,6 @@ def _plain(kind: Any) -> Any:
         return pa.struct([field.with_type(_plain(field.type)) for field in kind])
     wider = {pa.float16(): pa.float32(), pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
     return next((new for old, new in wider.items() if old == kind), kind)
-
-
-def placed_frame(app: SparkApp, items: Iterable[tuple[str, str | None]]) -> Any:
-    """A DataFrame with one text per partition. Each prefers the executor that is named with it."""
-    from pyspark.sql import DataFrame, SparkSession
-
-    session = SparkSession.getActiveSession() or SparkSession.builder.getOrCreate()
-    texts, encoder = spark_jobs.placed(app, items)._jrdd.rdd(), app.jvm.org.apache.spark.sql.Encoders.STRING()
-    return DataFrame(session._jsparkSession.createDataset(texts, encoder).toDF(), session)
-
-
-def map_batches(df: Any, function: Any, schema: str) -> Any:
-    """`mapInArrow`, also for columns with a dot in their name, which Spark 3 would read as a path."""
-    names = df.columns
-    if not any("." in name or "`" in name for name in names):
-        return df.mapInArrow(function, schema)
-
-    def with_names(batches):  # type: ignore[no-untyped-def]  # pickled by value, annotations included
-        return function(batch.rename_columns(names) for batch in batches)
-
-    return df.toDF(*(f"c{index}" for index in range(len(names)))).mapInArrow(with_names, schema)
 
 
 def schema_of_empty(ds: Any) -> Any:

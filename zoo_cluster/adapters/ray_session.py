@@ -56,7 +56,7 @@ def connected_to() -> str | None:
 
 
 @contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     earlier = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -71,11 +71,11 @@ def pinned(door: Door) -> Iterator[None]:
     from ray._private import services
 
     if hasattr(services, "find_node_ids"):
-        with _replaced(services, "find_node_ids", lambda: {door.node_id}):
+        with replaced(services, "find_node_ids", lambda: {door.node_id}):
             yield
     else:
         find = lambda address, *_, **__: services.get_node(address, door.node_id)  # noqa: E731
-        with _replaced(services, "get_node_to_connect_for_driver", find):
+        with replaced(services, "get_node_to_connect_for_driver", find):
             yield
 
 
@@ -102,13 +102,13 @@ def connect(door: Door, keywords: Mapping[str, Any]) -> dict[str, Any]:
     ours = {"address": door.head, "_node_ip_address": door.ip, "_temp_dir": door.temp_dir, "job_config": config}
     with ExitStack() as stack:
         if not faulthandler.is_enabled() and not _has_descriptor(sys.stderr):
-            stack.enter_context(_replaced(faulthandler, "enable", lambda *_, **__: None))
+            stack.enter_context(replaced(faulthandler, "enable", lambda *_, **__: None))
         logger = logging.getLogger("ray._private.worker")
         logger.addFilter(is_news)
         stack.callback(logger.removeFilter, is_news)
         stack.enter_context(keeping_sigterm())
         stack.enter_context(pinned(door))
-        stack.enter_context(_replaced(ray._private.state, "next_job_id", unused_job_id))
+        stack.enter_context(replaced(ray._private.state, "next_job_id", unused_job_id))
         try:
             context = ray.init(**{"namespace": "az", **keywords, **ours})
         except BaseException:
@@ -207,8 +207,8 @@ def unblock(error: Callable[[], BaseException], patience: float, spared: int | N
     if threads_in_ray() - {spared} and hasattr(raylet, "raise_sys_exit_with_custom_error_message"):
         deadline = time.monotonic() + patience
         with (
-            _replaced(raylet, "raise_sys_exit_with_custom_error_message", raise_ours),
-            _replaced(raylet, "sys", _Finalizing()),
+            replaced(raylet, "raise_sys_exit_with_custom_error_message", raise_ours),
+            replaced(raylet, "sys", _Finalizing()),
         ):
             while threads_in_ray() - {spared} and time.monotonic() < deadline:
                 time.sleep(0.01)
@@ -219,7 +219,7 @@ def guard_calls(before_call: Callable[[], None]) -> Callable[[], None]:
     from ray._private import auto_init_hook
 
     stack = ExitStack()
-    stack.enter_context(_replaced(auto_init_hook, "auto_init_ray", before_call))
+    stack.enter_context(replaced(auto_init_hook, "auto_init_ray", before_call))
     return stack.close
 
 
@@ -232,5 +232,5 @@ def explain_deaths(notes: Callable[[], str]) -> Callable[[], None]:
 
     stack = ExitStack()
     for kind in (exceptions.ActorDiedError, exceptions.WorkerCrashedError):
-        stack.enter_context(_replaced(kind, "__str__", with_notes(kind.__str__)))
+        stack.enter_context(replaced(kind, "__str__", with_notes(kind.__str__)))
     return stack.close

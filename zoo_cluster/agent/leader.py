@@ -53,7 +53,7 @@ class Leader:
         raylet = next(pid for pid, name in daemons.items() if name == "raylet")
         words = procs.read(raylet, "cmdline").decode(errors="replace").split("\0")
         self._ray_id = next(word.partition("=")[2] for word in words if word.startswith("--node_id="))
-        blocks = os.path.join(request["home"], "spill", "blocks")
+        blocks = blobs.folder_in(request["home"])
         os.makedirs(blocks, exist_ok=True)
         threading.Thread(target=blobs.serve, args=[self._shelf, blocks, request["secret"]], daemon=True).start()
         threading.Thread(target=self._reap, daemon=True).start()

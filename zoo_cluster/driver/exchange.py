@@ -3,23 +3,20 @@
 import itertools
 import json
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..adapters import frames, ray_session, spark_jobs
+from ..adapters import frames, ray_session, spark_arrow, spark_jobs
 from ..adapters.spark_app import SparkApp
 from ..model.errors import ClusterError, ConfigError
 from ..model.events import EventKind
 from ..model.fleet import Node
 from ..model.states import NodeState
 from ..system import bundle
-from ..system.blobs import Shelf
+from ..system.blobs import Shelf, folder_in
 from .controller import Controller
-
-# No CPU, so that busy actors cannot block these tasks. A byte of memory, which the driver's node does not offer.
-_ON_EXECUTORS = {"num_cpus": 0, "memory": 1}
 
 
 class _Batch(NamedTuple):
@@ -80,57 +77,54 @@ class Exchange:
         nodes, prefix = self._prepare(), next(self._prefixes)
         schema = frames.arrow_schema(df.schema)
         import ray.data
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        from ..adapters import transfer
+        from ..adapters import ray_blocks, transfer
 
         by_shelf = {node.report["shelf"]: node for node in nodes}
-        shelves = [(node.host, address, node.info["object_store"]) for address, node in by_shelf.items()]
+        shelves = [(node.host, *_shelf_of(node), node.info["object_store"]) for node in nodes]
         put = bundle.portable("adapters.transfer", "spark_to_shelf", prefix, self._secret, shelves)
         try:
             with spark_jobs.described(self._app.context, "hand a DataFrame to Ray"):
-                blocks = frames.map_batches(df, put, "name string, shelf string, rows long").collect()
+                blocks = spark_arrow.collect_mapped(df, put, "name string, shelf string, rows long")
             batch = _Batch({name: by_shelf[address].id for name, address, _ in blocks}, set())
-            take = ray.remote(**_ON_EXECUTORS, max_retries=-1)(transfer.shelf_to_ray)
-
-            def submit(name: str, address: str, rows: int) -> Any:
-                place = NodeAffinitySchedulingStrategy(by_shelf[address].ray_id, soft=True)
-                return take.options(scheduling_strategy=place).remote(name, address, self._secret, rows)
-
-            refs = _a_few_at_a_time(submit, blocks, sum(node.cores for node in nodes))
+            places, cores = [by_shelf[address].ray_id for _, address, _ in blocks], _cores_of(nodes)
+            calls = [
+                ray_blocks.Call(place, (name, address, self._secret, rows))
+                for place, (name, address, rows) in zip(places, blocks, strict=True)
+            ]
+            refs = ray_blocks.run_all(transfer.shelf_to_ray, calls, cores, max_retries=-1)
             batch.objects.update(ref.hex() for ref in refs)
             self._batches[prefix] = batch
-            return ray.data.from_arrow_refs(refs) if refs else ray.data.from_arrow(schema.empty_table())
+            return ray_blocks.dataset_of(refs, places, cores) if refs else ray.data.from_arrow(schema.empty_table())
         except BaseException:
             self._drop(prefix)
             raise
 
     def to_spark(self, ds: Any) -> Any:
-        cores, prefix = sum(node.cores for node in self._prepare()), next(self._prefixes)
+        cores, prefix = _cores_of(self._prepare()), next(self._prefixes)
         import ray.data
 
-        from ..adapters import transfer
+        from ..adapters import ray_blocks, transfer
 
         if not isinstance(ds, ray.data.Dataset):
             raise ConfigError(f"to_spark needs a ray.data.Dataset, not {type(ds).__name__}")
         blocks = [(f"{prefix}-{index}", ref) for index, ref in enumerate(ds.to_arrow_refs())]
         try:
-            shelved = ray.get(
-                _a_few_at_a_time(ray.remote(**_ON_EXECUTORS)(transfer.ray_to_shelf).remote, blocks, cores)
-            )
+            calls = list(map(ray_blocks.Call, ray_blocks.holders([ref for _, ref in blocks]), blocks))
+            shelved = ray.get(ray_blocks.run_all(transfer.ray_to_shelf, calls, cores))
             schemas = [schema for _, rows, schema in shelved if rows] or [s for *_, s in shelved if s.names]
             schema = frames.spark_schema(schemas or [frames.schema_of_empty(ds)])
             nodes = {node.ray_id: node for node in self._nodes(NodeState.RUNNING, NodeState.DRAINING)}
             if any(ray_id not in nodes for ray_id, *_ in shelved):
                 raise ClusterError("A node was lost while it held rows for Spark. Call to_spark() again.")
             items = [
-                (json.dumps([name, nodes[ray_id].report["shelf"], rows]), nodes[ray_id].executor)
+                (json.dumps([name, *_shelf_of(nodes[ray_id]), rows]), nodes[ray_id].executor)
                 for (name, _), (ray_id, rows, _) in zip(blocks, shelved, strict=True)
                 if rows
             ]
             get = bundle.portable("adapters.transfer", "shelf_to_spark", self._secret, frames.arrow_schema(schema))
             with spark_jobs.described(self._app.context, "take a Dataset from Ray"):
-                return frames.placed_frame(self._app, items).mapInArrow(get, schema).localCheckpoint(eager=True)
+                return spark_arrow.held_frame(self._app, items, get, schema)
         finally:
             self._drop(prefix)
 
@@ -158,15 +152,9 @@ class Exchange:
         return bool(blocks)
 
 
-def _a_few_at_a_time(submit: Callable[..., Any], calls: Iterable[Any], limit: int) -> list[Any]:
-    """Ray would start them all at once, because they ask for no CPU."""
-    import ray
+def _shelf_of(node: Node) -> tuple[str, str]:
+    return node.report["shelf"], folder_in(node.info["home"])
 
-    refs: list[Any] = []
-    running: list[Any] = []
-    for arguments in calls:
-        if len(running) >= limit:
-            running = ray.wait(running, fetch_local=False)[1]
-        refs.append(submit(*arguments))
-        running.append(refs[-1])
-    return refs
+
+def _cores_of(nodes: list[Node]) -> dict[str | None, int]:
+    return {node.ray_id: node.cores for node in nodes}

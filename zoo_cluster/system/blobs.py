@@ -6,7 +6,9 @@ import re
 import socket
 import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import BinaryIO
 
 from ..model.messages import Message
 from . import network
@@ -49,7 +51,8 @@ def _answer(channel: Channel, request: Message, folder: str, secret: str) -> Non
             link.sendfile(source)
         return
     if request["do"] == "fetch":
-        store(path, Shelf(request["source"], secret).get(request["name"]))
+        with storing(path) as file:
+            file.write(Shelf(request["source"], secret).get(request["name"]))
     elif request["do"] == "drop":
         for name in os.listdir(folder):
             if name.startswith(request["name"]):
@@ -67,10 +70,15 @@ def _answer(channel: Channel, request: Message, folder: str, secret: str) -> Non
     channel.send({})
 
 
-def store(path: str, data: bytes | memoryview) -> None:
+def folder_in(home: str) -> str:
+    return os.path.join(home, "spill", "blocks")
+
+
+@contextmanager
+def storing(path: str) -> Iterator[BinaryIO]:
     """A reader never sees half a block."""
-    with open(f"{path}-part", "wb") as file:
-        file.write(data)
+    with open(f"{path}-part", "wb", buffering=_CHUNK) as file:
+        yield file
     os.replace(f"{path}-part", path)
 
 
