@@ -25,6 +25,7 @@ setup(
             *YARN,
             *("ray[default,train,serve,client]", "pytest", "pytest-timeout", "pytest-xdist", "build", "pex"),
             *("ipykernel", "nbclient", "prometheus_client", "scikit-learn", "pyspark[connect]", "pip"),
+            "setuptools>=70.1",  # builds a wheel by itself; a new venv may bring an older one
         ],
         "dev": ["ruff", "mypy", "types-psutil", "matplotlib"],
     },
