@@ -24,9 +24,10 @@ def test_scale_keeps_ranks_dense_and_stable(start):
     four = ctx.wait_for_nodes(4, 60).membership
     assert work.on_every_node(ctx, lambda: (membership().rank, membership().size)) == [(rank, 4) for rank in range(4)]
     assert sorted(four.hosts) == sorted(lab.HOSTS * 2)
-    wait_for(lambda: sizes == [4])
+    wait_for(lambda: 4 in sizes)
     ctx.scale(2)
-    wait_for(lambda: sizes == [4, 2] and len(ctx.status().nodes) == 3)
+    wait_for(lambda: sizes[-1] == 2 and len(ctx.status().nodes) == 3)
+    assert sizes == [4, 2]
     assert membership().members == four.members[:2]
     assert membership().version > four.version
     with pytest.raises(ConfigError, match="at most 4"):

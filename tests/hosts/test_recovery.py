@@ -1,3 +1,4 @@
+import json
 import signal
 import threading
 import time
@@ -257,6 +258,22 @@ def test_replace_lets_running_work_finish(start, cores):
     assert work.on_every_node(ctx, lambda: membership().rank) == [0, 1]
     steps = [(event.node, event.state) for event in ctx.events()]
     assert (steps.index((new.id, "RUNNING")) < steps.index((node.id, "DRAINING"))) == (cores == 1)
+
+
+@slow
+def test_hooks_may_be_commands(start, tmp_path):
+    saved, changed = tmp_path / "saved", tmp_path / "changed"
+    hooks = {"on_save": f"cat >{saved}", "on_change": ["tee", str(changed)], "health_check": "test ! -e /tmp/sick"}
+    ctx = start(**hooks, health_interval=0.1, health_grace=0, recovery="restart", max_restarts=1)
+    node = work.members(ctx)[1]
+    flag(node.host, "sick").touch()
+    wait_for(lambda: "the command exited with status 1" in " ".join(work.messages(ctx, "node_state")))
+    flag(node.host, "sick").unlink()
+    new = work.await_successor(ctx, node)
+    assert new.ray_node_id in wait_for(lambda: changed.exists() and changed.read_text())
+    lab.process(new.host, new.agent_pid).kill()
+    wait_for(lambda: ctx.status().state == "FAILED")
+    assert json.loads(saved.read_text())["id"] == ctx.status().id
 
 
 @slow

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import socket
 import stat
 import subprocess
@@ -234,3 +235,21 @@ def test_the_monitor_ends_what_a_users_own_job_started_on_other_hosts(sc, monkey
     with pytest.warns(UserWarning, match="left on host9,"):
         assert ProcessMonitor(infos, sc, None, None).clean_fn() == ["host9"]
     assert not sleeps()
+
+
+@slow
+def test_the_monitor_ends_them_when_the_driver_gets_sigterm(sc, baseline):
+    script = """
+    from zoo_cluster.process import ProcessMonitor, session_execute
+    sc.pythonExec = sys.executable
+    infos = sc.parallelize(range(4), 4).barrier().mapPartitions(lambda _: [session_execute("sleep 9202 &")]).collect()
+    infos[0].master_addr = "somewhere:1"
+    ProcessMonitor(infos, sc, None, None)
+    say("watching"); time.sleep(600)
+    """
+    with driver(sc, script) as program:
+        program.expect("SAY watching")
+        wait_for(lambda: all("sleep 9202" in baseline.processes(host).values() for host in lab.HOSTS))
+        program.process.terminate()
+        assert program.wait() == -signal.SIGTERM
+    assert "sleep 9202" not in baseline.processes().values()

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import random
 from collections import Counter
+from functools import partial
 
 from zoo_cluster.driver.commands import Commands
 from zoo_cluster.driver.intake import Intake
@@ -39,6 +40,7 @@ class World:
         self.commands, self._reconciler = Commands(self.ledger, self.intake), Reconciler(self.ledger, self.intake)
         self.cores, self.size, self.executors, self.agents = cores, executors, {}, {}
         self.events, self.changes, self.saves, self.starts = [], [], 0, Counter()
+        self.delays, self.hanging_hosts, self.launches = {}, set(), []
         self.broken_hosts, self.replaces_executors, self.keeps_events = set(), True, True
         for _ in range(executors):
             self.add_executor()
@@ -101,13 +103,14 @@ class World:
 
     def launch(self, requests):
         def offer(ticket, name):
-            if self.executors:
+            if self.executors and ticket not in self.intake.tenancies:
                 executor = self.executors.get(name) or self.chance.choice(list(self.executors.values()))
                 self.intake.offered(ticket, executor.id, executor.host, executor.cores, [])
 
+        self.launches.append((self.ledger.now, len(requests)))
         for ticket, name in requests.items():
             for _ in range(2 if self.chance.random() < 0.05 else 1):  # a retried task
-                self.later(0.3, lambda ticket=ticket, name=name: ticket in self.intake.tenancies or offer(ticket, name))
+                self.later(self.delays.get(name, 0.3), partial(offer, ticket, name))
 
     def withdraw(self):
         pass
@@ -150,7 +153,8 @@ class World:
             agent.report, name = {"epoch": epoch}, f"{node.id}/{epoch}"
             self.starts[node.id] += 1
             up = {"ray_id": name, "head": order["head"] or name, "address": name}
-            self.later(0.5, lambda: agent.report == {"epoch": epoch} and self.tell(agent, **up))
+            if node.host not in self.hanging_hosts:
+                self.later(0.5, lambda: agent.report == {"epoch": epoch} and self.tell(agent, **up))
         elif order["drain"]:
             self.later(self.drain_time, lambda: self.tell(agent, failure="its raylet exited with status 0"))
 

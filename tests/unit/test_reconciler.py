@@ -186,6 +186,44 @@ def test_nodes_are_launched_in_batches():
     assert len(world.ranks()) == 30
 
 
+def test_batches_grow_unless_their_size_is_set():
+    world = World(1600).run(10)
+    sizes = [size for _, size in world.launches]
+    assert (sizes[0], len(world.ranks())) == (100, 1600)
+    assert max(sizes) > 300
+
+
+@pytest.mark.parametrize(("delay", "sizes"), [(4, [3]), (200, [2, 3])])
+def test_on_change_waits_a_while_for_a_node_that_spark_is_slow_to_place(delay, sizes):
+    world = running(3, num_ray_nodes=1)
+    world.delays["2"] = delay
+    world.commands.scale(Range(3, 3))
+    assert [change.size for change in world.run(310).changes] == sizes
+
+
+def test_launches_back_off_while_spark_sends_tasks_to_a_full_executor():
+    world = running(2, num_ray_nodes=1)
+    spare = world.executors.pop(next(name for name in world.executors if name != world.node(0).executor))
+    world.launches.clear()
+    world.commands.scale(Range(1, 2))
+    times = [time for time, _ in world.run(100).launches]
+    assert times[1] - times[0] < 2
+    assert 10 <= times[-1] - times[-2] < 12
+    world.executors[spare.id] = spare
+    assert world.run(15).ranks() == [0, 1]
+
+
+def test_a_replacement_that_hangs_is_given_up_at_the_start_timeout():
+    world = running(3, num_ray_nodes=2, start_timeout=40)
+    node = world.node(1)
+    world.hanging_hosts.add(node.host)
+    world.inflict("raylet", node)
+    assert world.run(35).node(1) is node
+    assert world.run(15).ranks() == [0, 1]
+    assert world.node(1).host != node.host
+    assert "within start_timeout (40 s)" in world.said("bootstrap_failure")[0]
+
+
 def test_health_checks_can_be_turned_off():
     for on in (True, False):
         world = running(health_checks=on, health_grace=30)

@@ -4,7 +4,7 @@ from ..model.errors import ClusterError, ConfigError
 from ..model.events import EventKind
 from ..model.fleet import Departure, Node
 from ..model.parsers import Range, suggestion
-from ..policy import placement, recovery, sizing
+from ..policy import placement, sizing
 from .intake import Intake
 from .ledger import Ledger
 
@@ -43,7 +43,7 @@ class Commands:
         if node.is_head and not force:
             raise ClusterError(f"Rank {rank} is the head. Replacing it ends all tasks and actors: pass force=True.")
         fleet, settings = self._fleet, self._ledger.settings
-        if fleet.paused or not recovery.may_launch(fleet, settings):
+        if fleet.paused or not placement.may_launch(fleet, settings):
             raise ClusterError(f"The cluster is {fleet.state}, and launches nothing. Call resume() first.")
         if "reschedule" not in settings.recovery and (node.is_head or not placement.has_room(fleet)):
             raise ClusterError("That node would have to go first, and the recovery setting does not allow reschedule.")

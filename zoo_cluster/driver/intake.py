@@ -6,7 +6,7 @@ from ..model.events import EventKind
 from ..model.fleet import Allocation, Executor, Node, Offer, RayView, Session
 from ..model.messages import Message
 from ..model.states import ClusterState, NodeState
-from ..policy import recovery, scaling
+from ..policy import placement, scaling
 from .ledger import Ledger
 
 LOAD_SAMPLES = 10
@@ -103,7 +103,7 @@ class Intake:
         elif node.state is NodeState.STARTING and node.ray_id:
             node.up_since = ledger.now
             ledger.move(node, NodeState.RUNNING)
-            if node.executor and recovery.may_launch(self._fleet, ledger.settings):
+            if node.executor and placement.may_launch(self._fleet, ledger.settings):
                 self._fleet.bootstrap_failures = 0
         elif node.state is NodeState.SUSPECT or report.get("evacuate") != earlier.get("evacuate"):
             ledger.urgent = True

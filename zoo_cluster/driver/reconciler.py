@@ -13,7 +13,6 @@ from .intake import Intake
 from .ledger import Ledger
 from .steps import Steps
 
-SETTLE = 0.5
 _BEFORE_OFFERS = (
     recovery.repair,
     switching.notice,
@@ -146,7 +145,8 @@ class Reconciler:
         if fleet.state is ClusterState.RUNNING:
             fleet.first_cause = None
         news = (fleet.membership.version, fleet.generation)
-        quiet = ledger.now - self._changed_at >= SETTLE and fleet.published == fleet.membership.version
-        if quiet and news != self._told and fleet.switching is None:
+        if news == self._told or fleet.switching or fleet.published != fleet.membership.version:
+            return
+        if ledger.now - self._changed_at >= standing.quiet_needed(fleet, ledger.settings):
             self._told, fleet.settled = news, fleet.membership.version
             ledger.outside.settled()

@@ -65,7 +65,12 @@ class Settings:
     protected_failure_count: int = _setting(
         10, p.integer(1), "Bootstrap failures in a row that stop all launches.", live=True
     )
-    launch_batch: int = _setting(100, p.integer(1), "The most nodes asked of Spark at a time.", live=True)
+    launch_batch: int | None = _setting(
+        None,
+        p.integer(1),
+        "The most nodes asked of Spark at a time. Unset: 100, then as many as are placed.",
+        live=True,
+    )
     autoscale: bool = _setting(False, p.boolean, "Follow Ray's demand between MIN and MAX.", live=True)
     idle_timeout: float = _setting(60, p.seconds(0), "Idle time after which autoscale removes a node.", live=True)
     auto_stop: float | None = _setting(None, p.seconds(1), "Stop a cluster that is idle this long.", live=True)

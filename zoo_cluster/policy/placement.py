@@ -12,6 +12,7 @@ from ..model.actions import Action
 from ..model.fleet import DEPARTING, Executor, Fleet, Node, Offer, Shape
 from ..model.settings import Settings
 
+FIRST_BATCH = 100
 PARK = 30.0
 STUCK = 8.0
 
@@ -103,9 +104,13 @@ def has_room(fleet: Fleet) -> bool:
     return any(room.free(executor) for executor in allocation.executors.values())
 
 
+def may_launch(fleet: Fleet, settings: Settings) -> bool:
+    return fleet.bootstrap_failures < settings.protected_failure_count
+
+
 def missing(fleet: Fleet, settings: Settings) -> int:
     """The nodes to add: up to the wanted count, and one more for a hot switch."""
-    if fleet.bootstrap_failures >= settings.protected_failure_count or fleet.paused:
+    if fleet.paused or not may_launch(fleet, settings):
         return 0
     if fleet.last_loss is not None and "reschedule" not in settings.recovery:
         return 0
@@ -139,7 +144,8 @@ def answer(offer: Offer, room: Room, needed: int) -> Admit | Hold | Park | Decli
 def launch(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     if fleet.shape is None:
         return []
-    needed = min(missing(fleet, settings), settings.launch_batch)
+    # Each batch costs a pass over all nodes, so batches of one size would make a start quadratic.
+    needed = min(missing(fleet, settings), settings.launch_batch or max(FIRST_BATCH, len(fleet.nodes)))
     actions: list[Action] = [
         do.Release(ticket) for ticket, since in fleet.parked.items() if not needed or now - since > PARK
     ]

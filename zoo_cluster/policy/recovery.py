@@ -8,7 +8,7 @@ from ..model.states import ClusterState, NodeState
 from . import placement
 from .health import SILENCE, Fault, Kind, diagnose
 
-HAS_RAY = (NodeState.STARTING, NodeState.RUNNING, NodeState.SUSPECT)
+JOINED = (NodeState.STARTING, NodeState.RUNNING, NodeState.SUSPECT)
 HEAD_WAIT = 5.0  # for an executor with room, before a worker takes over as head
 MAX_BACKOFF = 30.0
 
@@ -62,7 +62,7 @@ def restart_for_new_head(fleet: Fleet) -> list[Action]:
     """No raylet outlives its control store, so each one starts again. That counts against none of them."""
     actions: list[Action] = []
     for node in fleet.nodes.values():
-        if node.state in HAS_RAY:
+        if node.state in JOINED:
             actions.append(do.Restart(node, "the head was lost", own_fault=False))
         elif node.state is NodeState.DRAINING:
             actions.append(do.Remove(node, "the head was lost"))
@@ -70,7 +70,8 @@ def restart_for_new_head(fleet: Fleet) -> list[Action]:
 
 
 def find_head(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
-    allowed = may_launch(fleet, settings) or not fleet.driver_failed_last  # it is the way to the healthy nodes
+    # Also in a PROTECTED cluster, because the driver's node is the way to the healthy ones.
+    allowed = placement.may_launch(fleet, settings) or not fleet.driver_failed_last
     if fleet.driver is None and allowed and now >= fleet.launch_after:
         return [do.LaunchDriverNode()]
     if fleet.head is not None or settings.head == "driver":
@@ -113,7 +114,7 @@ def while_paused(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
 
 def give_up(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     """The top of the ladder: carry on with fewer nodes, or save and end."""
-    protected = not may_launch(fleet, settings)
+    protected = not placement.may_launch(fleet, settings)
     if fleet.state is ClusterState.STARTING:
         return [do.End(fleet.last_bootstrap_failure, failed=True)] if protected else []
     overdue = fleet.last_loss is not None and (
@@ -137,7 +138,3 @@ def give_up(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
         cause = f" First cause: {fleet.first_cause}" if fleet.first_cause else ""
         return [do.Save(reason=f"The cluster failed: {why}.{cause}")]
     return [do.End(fleet.final_reason, failed=True)] if fleet.final_save else []
-
-
-def may_launch(fleet: Fleet, settings: Settings) -> bool:
-    return fleet.bootstrap_failures < settings.protected_failure_count

@@ -3,15 +3,16 @@
 from ..model.fleet import SERVING, Fleet, Session
 from ..model.settings import Settings
 from ..model.states import ClusterState, NodeState
-from . import placement, recovery
+from . import placement
 
+SETTLE = 0.5
 COMING = (NodeState.LAUNCHING, NodeState.WAITING, NodeState.STARTING, NodeState.RESTARTING)
 
 
 def standing(fleet: Fleet, settings: Settings) -> tuple[ClusterState, str]:
     if fleet.paused:
         return ClusterState.PAUSED, "nothing is managed until resume()"
-    if not recovery.may_launch(fleet, settings):
+    if not placement.may_launch(fleet, settings):
         return ClusterState.PROTECTED, (
             f"{fleet.bootstrap_failures} bootstrap failures in a row; nothing is launched until resume(). "
             f"The last: {fleet.last_bootstrap_failure}"
@@ -36,6 +37,12 @@ def is_settled(fleet: Fleet) -> bool:
         and is_usable(fleet)
         and not any(node.state in COMING or node.state is NodeState.SUSPECT for node in fleet.nodes.values())
     )
+
+
+def quiet_needed(fleet: Fleet, settings: Settings) -> float:
+    """How long a membership must stand before it has settled. Spark may be slow to place a node that has room."""
+    growing = placement.missing(fleet, settings) and placement.has_room(fleet)
+    return max(SETTLE, settings.reschedule_timeout) if growing else SETTLE
 
 
 def is_usable(fleet: Fleet) -> bool:

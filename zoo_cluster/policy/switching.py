@@ -5,7 +5,7 @@ from ..model.actions import Action
 from ..model.fleet import DEPARTING, ISOLATED, Departure, Fleet, Node
 from ..model.settings import Settings
 from ..model.states import ClusterState, NodeState
-from . import placement, ranks, recovery
+from . import placement, ranks
 
 
 def notice(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
@@ -61,7 +61,7 @@ def switch(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     overdue = now - (old.departure.since or 0) >= settings.reschedule_timeout
     if old.departure.optional:
         return [do.Depart(old, None)] if overdue else []  # gives others their turn; it is noticed again
-    protected = not recovery.may_launch(fleet, settings)
+    protected = not placement.may_launch(fleet, settings)
     if old.departure.requested and (protected or (overdue and fleet.bootstrap_failures)):
         return [do.Depart(old, None)]
     making_room = any(node.state is NodeState.STOPPING for node in fleet.nodes.values())
