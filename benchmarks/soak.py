@@ -15,6 +15,7 @@ from measuring import print_table
 from support import apps, lab
 from support.drivers import driver
 
+WORTH_A_LOOK = 25  # seconds from the kill to the end, beyond which the driver's output is shown
 JOB = """
 import ray, zoo_cluster
 from support import work
@@ -71,6 +72,7 @@ def one_round(seed):
         kind = chance.choice(sorted(victims))
         with suppress(psutil.NoSuchProcess):
             chance.choice(victims[kind]).kill()
+        killed_at = time.monotonic()
         try:
             if kind != "driver":
                 program.expect("SAY done", 200)
@@ -78,25 +80,27 @@ def one_round(seed):
                 assert program.wait() == 0
             baseline.await_nothing_left(10)
         except Exception as error:
-            print(f"seed {seed} {modes}, {kind}: {str(error)[:300]}", file=sys.stderr)
-            return kind, "failed"
+            print(f"seed {seed} {modes}, {kind}: {str(error)[-300:]}", file=sys.stderr)
+            return kind, "failed", time.monotonic() - killed_at
         retried = "SAY retries" in program.output
-        program.lines.clear()
-    return kind, "retried" if retried else "passed"
+        if (took := time.monotonic() - killed_at) < WORTH_A_LOOK:
+            program.lines.clear()
+    return kind, "retried" if retried else "passed", took
 
 
 def main():
     rounds, first = [*map(int, sys.argv[1:]), *[100, 0][len(sys.argv) - 1 :]]
-    outcomes = Counter()
+    outcomes, slowest = Counter(), {}
     for seed in range(first, first + rounds):
-        outcomes[outcome := one_round(seed)] += 1
-        print("seed", seed, *outcome, file=sys.stderr)
-    rows = [
-        [kind, *(outcomes[kind, end] for end in ("passed", "retried", "failed"))]
-        for kind in sorted({k for k, _ in outcomes})
-    ]
-    print_table(["Victim", "Unharmed", "Right after an error and a retry", "Failed"], rows)
+        kind, end, took = one_round(seed)
+        outcomes[kind, end] += 1
+        slowest[kind] = max(took, slowest.get(kind, 0))
+        print(f"seed {seed}: {kind}, {end} after {took:.0f} s", flush=True)
+    ends = ("passed", "retried", "failed")
+    rows = [[kind, *(outcomes[kind, end] for end in ends), f"{slowest[kind]:.0f}"] for kind in sorted(slowest)]
+    print_table(["Victim", "Unharmed", "Right after an error and a retry", "Failed", "Longest rest of a run, s"], rows)
     sys.exit(any(end == "failed" for _, end in outcomes))
 
 
-main()
+if __name__ == "__main__":
+    main()

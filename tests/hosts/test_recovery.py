@@ -119,6 +119,15 @@ def test_the_drivers_own_node_is_healed(start, victim):
 
 
 @slow
+def test_a_head_on_the_driver_is_rebuilt_after_its_agent_is_killed(start):
+    ctx = start(head="driver")
+    own = ctx.status().nodes[-1]
+    lab.process("driver", own.agent_pid).kill()
+    work.await_successor(ctx, own)
+    assert sorted(work.on_every_node(ctx, work.hostname)) == lab.HOSTS
+
+
+@slow
 def test_a_frozen_raylet_is_restarted(start):
     ctx = start(head="driver")
     node, check = work.members(ctx)[0], work.start_squares()

@@ -147,6 +147,7 @@ class World:
 
     def order(self, node, order):
         agent, epoch = self.agents.get(node.id), order["epoch"]
+        assert epoch or not order["run"], "Ray runs only after an order to start"
         if agent is None or agent.cut:
             return
         if order["run"] and epoch != agent.report["epoch"]:
@@ -172,7 +173,7 @@ class World:
         self.later(0.1, self.intake.session_opened)
 
     def disconnect(self, reason):
-        self.later(0.1, self.intake.session_closed)
+        self.later(self.chance.choice([0.1, 5]), self.intake.session_closed)  # ray.shutdown() waits for a dead head
 
     def save(self, done):
         self.saves += 1

@@ -92,10 +92,10 @@ class Ledger:
             self.outside.dismiss(node)
             return
         # The driver's process may crash if its raylet goes before it has left Ray.
-        run = node.state in HAS_RAY or (node is fleet.driver and fleet.session is not Session.CLOSED)
+        in_use = fleet.session is not Session.CLOSED and fleet.session_key == (node.id, node.epoch)
         order = Order(
             epoch=node.epoch,
-            run=run,
+            run=node.state in HAS_RAY or in_use,
             head=node.joins,
             drain=node.drain if node.state is NodeState.DRAINING and not node.moving_data else None,
             drain_count=node.drain_count,
