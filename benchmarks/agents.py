@@ -111,7 +111,7 @@ class Outside:
     def __init__(self, pipe):
         self.launch = lambda requests, _: pipe.send(("tasks", requests))
         self.launch_here = lambda seat, _: pipe.send(("agent", seat))
-        self.open = lambda _, done: done(None)
+        self.open = lambda _, done, __: done(None)
         self.end = lambda _, done, __: done()
         self.prepare = self.stop = self.withdraw = lambda *_: None
 

@@ -128,6 +128,34 @@ def test_a_head_on_the_driver_is_rebuilt_after_its_agent_is_killed(start):
 
 
 @slow
+@pytest.mark.corner
+@pytest.mark.parametrize("step", ["connect", "listen_error_messages"])
+def test_a_head_that_dies_while_the_driver_connects_is_rebuilt(sc, step):
+    script = """
+    import threading
+    import ray
+    from support import lab, work
+    ctx, step, victims = RayContext(sc), getattr(ray._private.worker, os.environ["STEP"]), []
+    start = threading.Thread.start
+
+    def kill_the_first_head():
+        if not victims:
+            victims.append(lab.daemon(ctx.status().nodes[0], "gcs_server"))
+            victims[0].kill()
+
+    if os.environ["STEP"] == "connect":  # before Ray's native client exists
+        ray._private.worker.connect = lambda *given, **named: kill_the_first_head() or step(*given, **named)
+    else:
+        threading.Thread.start = lambda t: [t._target is step and kill_the_first_head(), start(t)]
+    with ctx:
+        say("hosts", *sorted(work.on_every_node(ctx, work.hostname)), len(work.messages(ctx, "head_lost")))
+    """
+    with driver(sc, script, STEP=step) as program:
+        assert program.expect("SAY hosts") == "host1 host2 1"
+        assert program.wait() == 0
+
+
+@slow
 def test_a_frozen_raylet_is_restarted(start):
     ctx = start(head="driver")
     node, check = work.members(ctx)[0], work.start_squares()

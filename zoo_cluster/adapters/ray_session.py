@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from ..system.exit_hooks import keeping_sigterm
+from . import ray_init
 
 _CALLS = {"auto_init_wrapper", "get_objects", "_next_sync", "put_object", "_actor_method_call"}
 _last_job = 0
@@ -79,7 +80,7 @@ def pinned(door: Door) -> Iterator[None]:
             yield
 
 
-def connect(door: Door, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def connect(door: Door, keywords: Mapping[str, Any], is_moot: Callable[[], bool] = lambda: False) -> dict[str, Any]:
     import ray
 
     next_job_id = ray._private.state.next_job_id
@@ -109,12 +110,7 @@ def connect(door: Door, keywords: Mapping[str, Any]) -> dict[str, Any]:
         stack.enter_context(keeping_sigterm())
         stack.enter_context(pinned(door))
         stack.enter_context(replaced(ray._private.state, "next_job_id", unused_job_id))
-        try:
-            context = ray.init(**{"namespace": "az", **keywords, **ours})
-        except BaseException:
-            with suppress(Exception):
-                ray.shutdown()
-            raise
+        context = ray_init.init({"namespace": "az", **keywords, **ours}, is_moot)
     return {**context.address_info, "redis_address": door.head}
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ..adapters.ray_session import Door
 from ..model.events import EventKind
-from ..model.fleet import Node, Shape
+from ..model.fleet import SERVING, Node, Shape
 from ..model.messages import Order, Seat
 from ..model.snapshot import Membership
 from ..model.states import NodeState
@@ -28,7 +28,7 @@ class Launcher(Protocol):
 
 class RayLink(Protocol):
     def prepare(self) -> None: ...
-    def open(self, door: Door, done: Callable[[str | None], None]) -> None: ...
+    def open(self, door: Door, done: Callable[[str | None], None], is_moot: Callable[[], bool]) -> None: ...
     def close(self, cause: str, done: Callable[[], None]) -> None: ...
     def end(self, why: str, done: Callable[[], None], spared: int | None) -> None: ...
     def note(self, text: str) -> None: ...
@@ -88,10 +88,12 @@ class Effects:
         )
 
     def connect(self, node: Node) -> None:
-        intake, post = self._c.intake, self._c.mailbox.post
-        self._c.session.open(
-            door_of(node), lambda error: post(partial(intake.session_closed, error) if error else intake.session_opened)
-        )
+        c = self._c
+
+        def done(error: str | None) -> None:
+            c.mailbox.post(partial(c.intake.session_closed, error) if error else c.intake.session_opened)
+
+        c.session.open(door_of(node), done, lambda: node.state not in SERVING or c.ledger.is_ending)
 
     def disconnect(self, reason: str) -> None:
         self._c.session.close(

@@ -143,9 +143,10 @@ class Intake:
         fleet, ledger = self._fleet, self._ledger
         fleet.session, ledger.urgent = Session.CLOSED, True
         node = fleet.driver
-        if error and fleet.state is ClusterState.STARTING:
-            ledger.end(f"The driver cannot connect to Ray: {error}", failed=True)
-        elif error and node and node.state is NodeState.RUNNING and fleet.session_key == (node.id, node.epoch):
-            node.failure = f"the driver cannot connect to it: {error}"
+        if error and node and node.state is NodeState.RUNNING and fleet.session_key == (node.id, node.epoch):
+            if fleet.state is ClusterState.STARTING:
+                ledger.end(f"The driver cannot connect to Ray: {error}", failed=True)
+            else:
+                node.failure = f"the driver cannot connect to it: {error}"
         if node and node.state is NodeState.RESTARTING:
             ledger.send_order(node)

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
-from ..adapters import ray_auth, ray_options, ray_session, ray_worker
+from ..adapters import ray_auth, ray_init, ray_options, ray_session, ray_worker
 from ..model.errors import ClusterError, HeadLostError
 from ..model.messages import Plan
 
@@ -78,7 +78,7 @@ class DriverSession:
         return f"\nzoo_cluster: {text}" if text and time.monotonic() - at < NOTE_LIFE else ""
 
     def _before_call(self) -> None:
-        if threading.current_thread() is self._thread:
+        if threading.current_thread().name in (self._thread.name, ray_init.THREAD):
             return
         if os.getpid() != self._pid:
             raise ClusterError("Ray cannot be used in a forked child. Start a new process, and call attach() there.")
@@ -93,11 +93,18 @@ class DriverSession:
         if (door := self._door) is None or self._refusal or ray_session.connected_to() == door.head:
             return
         outcome: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self.open(door, outcome.put, asked=True)
+        self.open(door, outcome.put, lambda: self._refusal is not None, asked=True)
         if error := outcome.get():
             raise ClusterError(f"The driver cannot connect to Ray again: {error}")
 
-    def open(self, door: ray_session.Door, done: Callable[[str | None], None], *, asked: bool = False) -> None:
+    def open(
+        self,
+        door: ray_session.Door,
+        done: Callable[[str | None], None],
+        is_moot: Callable[[], bool],
+        *,
+        asked: bool = False,
+    ) -> None:
         def work() -> None:
             try:
                 if self._ending:
@@ -105,7 +112,7 @@ class DriverSession:
                 if (asked or not self._handed_over) and ray_session.connected_to() != door.head:
                     if ray_session.is_connected():
                         raise ClusterError("Ray is connected to another cluster. Call ray.shutdown() first.")
-                    self.address_info = ray_session.connect(door, self._keywords)
+                    self.address_info = ray_session.connect(door, self._keywords, is_moot)
                     atexit.unregister(sys.modules["ray"].shutdown)  # it sleeps, and a forked child would run it too
                 self.environment.set({"RAY_ADDRESS": door.head})
                 self._door, self._refusal = door, self._refusal if self._ending else None

@@ -1,0 +1,56 @@
+"""A `ray.init` that can be given up. Ray's own waits for days when the head dies in the middle of it."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+THREAD = "zoo_cluster-ray-init"
+GRACE = 1.0
+
+
+class _GivenUp(BaseException):
+    """Not an Exception, which Ray's retry loops would swallow."""
+
+
+def init(keywords: Mapping[str, Any], is_moot: Callable[[], bool]) -> Any:
+    """After any error Ray is shut down, and can connect again."""
+    import ray
+
+    outcome: Future[Any] = Future()
+
+    def call() -> None:
+        with suppress(_GivenUp):
+            try:
+                outcome.set_result(ray.init(**keywords))
+            except (Exception, SystemExit) as error:
+                outcome.set_exception(error)
+
+    thread = threading.Thread(target=call, name=THREAD, daemon=True)
+    thread.start()
+    try:
+        while thread.is_alive() and not is_moot():
+            thread.join(0.1)
+        thread.join(GRACE)
+        if not outcome.done():
+            raise ConnectionError("its node went away meanwhile")
+        return outcome.result()
+    except BaseException:
+        if not outcome.done():
+            _abandon(thread)
+        with suppress(Exception):
+            ray.shutdown()
+        raise
+
+
+def _abandon(thread: threading.Thread) -> None:
+    """If it ever comes back from Ray's native code it ends at once. Until then it keeps the locks that it has."""
+    from ray._private import state, worker
+
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_GivenUp))
+    thread.join(GRACE)
+    worker._connect_or_shutdown_lock, state.state._init_lock = threading.RLock(), threading.Lock()
+    if hasattr(worker.global_worker, "core_worker"):
+        worker.global_worker.set_is_connected(True)  # or ray.shutdown() would leave its listeners running
