@@ -15,8 +15,6 @@ FIGURES = {
     "stop": ("Stop, until no process is left, s", 2),
     "left": ("Processes left 5 s after the stop", 0),
     "recovery": ("Killed raylet, until a task runs on its replacement, s", 2),
-    "tasks": ("Empty tasks per second", 0),
-    "transfer": ("Objects between hosts, MB/s", 0),
 }
 
 

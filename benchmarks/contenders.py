@@ -1,4 +1,7 @@
-"""One round of one contender, in a new driver process: `contenders.py NAME` prints its figures as JSON."""
+"""One round of one contender, in a new driver process: `contenders.py NAME` prints its figures as JSON.
+
+With `--on-request` it stays up, and measures each figure that a line of its input names.
+"""
 
 import json
 import os
@@ -93,18 +96,19 @@ def start(contender):
 
 
 def tasks_per_second():
-    return median([1500 / timed(lambda: ray.get([nothing.remote() for _ in range(1500)])) for _ in range(4)][1:])
+    return 1500 / timed(lambda: ray.get([nothing.remote() for _ in range(1500)]))
 
 
 def transfer_speed():
     import numpy
 
-    one, other = workers()
-    make, read, speeds = ray.remote(lambda: numpy.ones(100 * MB, "u1")), ray.remote(lambda data: len(data)), []
-    for _ in range(9):
-        ray.wait([block := on(one, make)], fetch_local=False)
-        speeds.append(100 / timed(lambda block=block: ray.get(on(other, read, block))))
-    return median(speeds[3:])
+    make_block, read_block = ray.remote(lambda: numpy.ones(100 * MB, "u1")), ray.remote(lambda data: len(data))
+    one, other = sorted(workers(), key=lambda name: "node:__internal_head__" not in workers()[name]["Resources"])
+    speeds = []
+    for _ in range(3):
+        ray.wait([block := on(one, make_block)], fetch_local=False)
+        speeds.append(100 / timed(lambda block=block: ray.get(on(other, read_block, block))))
+    return median(speeds)
 
 
 def recovery():
@@ -125,12 +129,15 @@ def main():
     baseline = lab.Baseline()
     try:
         figures = {"start": timed(lambda: start(contender))}
+        if "--on-request" in sys.argv:
+            print("READY", flush=True)
+            for line in sys.stdin:
+                print("FIGURE", {"tasks": tasks_per_second, "transfer": transfer_speed}[line.strip()](), flush=True)
+            return
         if NAME == "zoo_cluster":
             figures["steps"] = contender.ctx._cluster.steps_of_start()
         time.sleep(3)
         figures["memory"] = pss(baseline.processes())
-        if NAME != "ray.util.spark":
-            figures |= {"tasks": tasks_per_second(), "transfer": transfer_speed()}
         if contender.stop:
             figures["recovery"] = timed(recovery)
             figures["stop"] = timed(lambda: [contender.stop(), until(lambda: not baseline.processes(), STOP_LIMIT)])

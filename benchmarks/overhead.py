@@ -22,7 +22,7 @@ def main():
     sc = spark_with_executors_up()
 
     def spark_job():
-        return timed(sc.parallelize(range(8), 8).map(lambda _: sum(n * n for n in range(4_000_000))).count)
+        return timed(sc.parallelize(range(8), 8).map(lambda _: sum(n * n for n in range(8_000_000))).count)
 
     spark_job()
     alone, beside = [], []

@@ -17,7 +17,8 @@ from support.drivers import driver
 
 WORTH_A_LOOK = 25  # seconds from the kill to the end, beyond which the driver's output is shown
 JOB = """
-import ray, zoo_cluster
+import faulthandler, ray, zoo_cluster
+faulthandler.dump_traceback_later(60)  # shows where a stalled round stands
 from support import work
 say("begins")
 ctx = RayContext(sc, slots=os.environ["SLOTS"], head=os.environ["HEAD"], start_timeout=90, verbose=True)
