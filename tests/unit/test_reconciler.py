@@ -224,6 +224,14 @@ def test_a_replacement_that_hangs_is_given_up_at_the_start_timeout():
     assert "within start_timeout (40 s)" in world.said("bootstrap_failure")[0]
 
 
+def test_an_agent_that_dies_before_its_first_call_is_replaced_in_seconds():
+    world = World(3)
+    lost, call = [], world.launch_driver_node
+    world.launch_driver_node = lambda node: lost.append(node) if node.rank == 1 and not lost else call(node)
+    assert (world.run(15).fleet.state, world.ranks()) == ("RUNNING", [0, 1, 2])
+    assert lost[0].state == "LOST"
+
+
 def test_health_checks_can_be_turned_off():
     for on in (True, False):
         world = running(health_checks=on, health_grace=30)

@@ -116,6 +116,8 @@ def link_environment(lease: float) -> dict[str, str]:
 def node_environment(plan: Plan) -> dict[str, str]:
     env = {
         **link_environment(plan["lease"]),
+        # A driver that registers just as the head dies is blocked, with the GIL, for as long as its raylet lives.
+        "RAY_gcs_rpc_server_reconnect_timeout_s": str(int(plan["lease"]) + 60),
         # A refused connection fails a check at once, so a killed raylet is dead after three periods.
         "RAY_health_check_initial_delay_ms": "0",
         "RAY_health_check_period_ms": str(min(3000, max(100, 3 * plan["most_nodes"]))),

@@ -21,7 +21,7 @@ class Launcher(Protocol):
     has_asked: bool
 
     def launch(self, requests: dict[str, str | None], shape: Shape) -> None: ...
-    def launch_here(self, seat: Seat, failed: Callable[[str], None]) -> None: ...
+    def launch_here(self, seat: Seat, done: Callable[[str | None], None]) -> None: ...
     def withdraw(self, in_use: set[str]) -> None: ...
     def stop(self) -> None: ...
 
@@ -84,7 +84,7 @@ class Effects:
     def launch_driver_node(self, node: Node) -> None:
         seat = Seat(node=node.id, cores=node.cores, gpus=None, executor_cores=max(1, node.cores), on_driver=True)
         self._c.launcher.launch_here(
-            seat, lambda error: self._c.mailbox.post(partial(self._c.intake.probed, node, error))
+            seat, lambda error: self._c.mailbox.post(partial(self._c.intake.agent_spawned, node, error))
         )
 
     def connect(self, node: Node) -> None:

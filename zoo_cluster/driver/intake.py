@@ -44,19 +44,25 @@ class Intake:
 
     def spawned(self, ticket: str, error: str | None) -> None:
         if node := self.tenancies.pop(ticket, None) if error else self.tenancies.get(ticket):
-            if error:
-                node.failure, self._ledger.urgent = error, True
+            self.agent_spawned(node, error)
             if not node.slots:
                 self.tenancies.pop(ticket, None)
                 self._ledger.outside.release(ticket)
+
+    def agent_spawned(self, node: Node, error: str | None) -> None:
+        node.spawned = self._ledger.now
+        if error:
+            node.failure, self._ledger.urgent = error, True
 
     def task_left(self, ticket: str) -> None:
         if self.offers.pop(ticket, None):
             self._fleet.requests.pop(ticket, None)
         self._fleet.parked.pop(ticket, None)
-        if (node := self.tenancies.pop(ticket, None)) and ticket in node.holders:
-            node.holders.remove(ticket)
-            node.unheld_since = node.unheld_since or self._ledger.now
+        if node := self.tenancies.pop(ticket, None):
+            node.spawned = node.spawned or self._ledger.now  # or it never will
+            if ticket in node.holders:
+                node.holders.remove(ticket)
+                node.unheld_since = node.unheld_since or self._ledger.now
         self._ledger.urgent = True
 
     def task_ended(self, ticket: str, error: str | None) -> None:

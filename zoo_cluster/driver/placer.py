@@ -40,7 +40,7 @@ class Placer:
     def launch(self, requests: dict[str, str | None], shape: Shape) -> None:
         self._work.put(partial(self._launch, requests, shape))
 
-    def launch_here(self, seat: Seat, failed: Callable[[str], None]) -> None:
+    def launch_here(self, seat: Seat, done: Callable[[str | None], None]) -> None:
         """The driver's own node needs no Spark task."""
 
         def spawn() -> None:
@@ -51,7 +51,9 @@ class Placer:
             try:
                 bundle.spawn_agent(bundle.archive(), plan, seat, env)
             except OSError as error:
-                failed(f"its agent did not start: {error}")
+                done(f"its agent did not start: {error}")
+            else:
+                done(None)
 
         threading.Thread(target=spawn, name="zoo_cluster-spawn", daemon=True).start()
 

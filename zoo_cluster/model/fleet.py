@@ -89,6 +89,7 @@ class Node:
     slots: int = 0
     holders: set[str] = field(default_factory=set)
     unheld_since: float | None = None
+    spawned: float | None = None  # when its agent's process was known to exist
     link_closed: float | None = None
     gone: str | None = None  # why its agent is known to be dead
     reachable: bool = False

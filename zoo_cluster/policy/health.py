@@ -9,7 +9,7 @@ from ..model.states import NodeState, Word
 SILENCE = 4.0  # agents report every second or two
 RECONNECT = 1.0  # a living agent calls back at once when its link is closed
 FROZEN = 5.0
-LAUNCH = 60.0
+LAUNCH, CALL = 60.0, 10.0  # for Python to start from a slow disk, and then for the agent to call
 
 
 class Kind(Word):
@@ -32,7 +32,8 @@ def diagnose(node: Node, fleet: Fleet, settings: Settings, now: float) -> Fault 
         return Fault(Kind.RAY if node.ray_id else Kind.BOOTSTRAP, node.failure)
     if state is NodeState.LAUNCHING:
         late = now - node.since > min(LAUNCH, settings.start_timeout)
-        return Fault(Kind.BOOTSTRAP, "its agent never called the driver") if late else None
+        late |= node.spawned is not None and now - node.spawned > CALL
+        return Fault(Kind.LOST, "its agent never called the driver") if late else None
     if node.link_closed is not None and now - node.link_closed > RECONNECT:
         return Fault(Kind.LOST, "its agent ended")
     silence = now - node.heard
