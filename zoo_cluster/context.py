@@ -140,6 +140,7 @@ class RayContext(Operations):
     def _start_or_share(self, request: tuple[int, dict[str, Any]]) -> None:
         self.sc = self._given_sc or spark_app.active_context() or sessions.init_spark_on_local("*")
         app = spark_app.describe(self.sc)
+        app.prefer_own_python()
         sources, run = Sources(app.conf, self._arguments, app.files_folder), RayContext._running
         self.settings, self._monitor = sources.settings, None
         if run and run.pid == os.getpid() and run.is_running and run.cluster.app.context is self.sc:

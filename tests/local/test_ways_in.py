@@ -144,5 +144,8 @@ def test_the_manuals_examples_run(tmp_path, page):
     """A page's `python` blocks run as one program. Blocks marked `py` need a cluster that the page describes."""
     (script := tmp_path / "example.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())))
     command = ["-m", "pytest", "-q"] if "def test_" in script.read_text() else []
-    with Program([sys.executable, *command, script], cwd=tmp_path) as program:
+    path = [folder for folder in os.get_exec_path() if folder != os.path.dirname(sys.executable)]
+    unactivated = {**os.environ, "PATH": os.pathsep.join(path)}
+    unactivated.pop("PYSPARK_PYTHON", None)
+    with Program([sys.executable, *command, script], unactivated, cwd=tmp_path) as program:
         assert program.wait(240) == 0

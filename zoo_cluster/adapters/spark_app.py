@@ -98,6 +98,12 @@ class SparkApp:
         self._grew_at, self._registering = 0.0, False
         self._standalone: tuple[int, int] | None = None
 
+    def prefer_own_python(self) -> None:
+        """PySpark would take `python3` from PATH, which is another one in a notebook or an unactivated venv."""
+        chosen = "PYSPARK_PYTHON" in os.environ or "spark.pyspark.python" in self.conf
+        if self.local and not chosen and self.context.pythonExec == "python3":
+            self.context.pythonExec = sys.executable
+
     def _flag(self, name: str) -> bool:
         return self.conf.get(name, "").strip().lower() == "true"
 
