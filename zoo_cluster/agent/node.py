@@ -98,6 +98,8 @@ class RayNode:
         self._ports.release()
         options = ray_options.for_node(plan, self._seat, self._budget, home, head, self._ports)
         env = {"DASHBOARD_METRIC_PORT": str(self._ports.take())} if head is None else {}
+        if "ray-client-server-port" in options:  # it forks for each client, and gRPC's fork handlers can crash that
+            env["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         request: Message = {"job": "agent.leader", "options": options, "home": home, "env": env}
         request |= {"fast": plan["fast"], "dashboard": plan["dashboard"], "secret": plan["shelf_secret"]}
         with self._ports.listen(ip) as shelf:
