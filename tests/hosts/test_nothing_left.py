@@ -160,12 +160,12 @@ def test_ctrl_c_at_any_moment_of_init_leaves_nothing_and_the_next_init_works(sc,
 @pytest.mark.corner
 def test_a_killed_workers_children_go_while_the_cluster_lives(start):
     ctx = start()
-    (survivor, _), (_, pid) = with_stubborn_children(ctx)
+    actors, pids = with_stubborn_children(ctx)  # Ray ends an actor whose handle is dropped
     kept, hit = work.members(ctx)
-    lab.process(hit.host, pid).kill()
+    lab.process(hit.host, pids[1]).kill()
     wait_for(lambda: not stubborn(hit.host))
     assert len(stubborn(kept.host)) == 2
-    assert work.count(survivor) == 2
+    assert work.count(actors[0]) == 2
     assert [node.ray_node_id for node in work.members(ctx)] == [kept.ray_node_id, hit.ray_node_id]
 
 

@@ -170,7 +170,10 @@ class SparkApp:
         cores = self._number("spark.executor.cores") or max((e.cores for e in executors.values()), default=None)
         cores = cores or (1 if self.managed else None)
         gpus = self._number("spark.executor.resource.gpu.amount") or 0
-        return Allocation(executors, False, self.dynamic, *self._counts(executors), cores, gpus, task_cpus)
+        # Spark 3 cuts each GPU into parts by this amount, and then counts parts even for a task with its own profile.
+        in_parts = 0 < float(self.conf.get("spark.task.resource.gpu.amount", 0)) < 1 and self.version.startswith("3.")
+        counts = self._counts(executors)
+        return Allocation(executors, False, self.dynamic, *counts, cores, gpus, task_cpus, not in_parts)
 
     def _executors(self) -> dict[str, Executor]:
         backend = self.scala.schedulerBackend()

@@ -33,6 +33,7 @@ class Allocation:
     executor_cores: int | None = None  # of the largest one that it can get
     executor_gpus: int = 0
     task_cpus: int = 1
+    whole_gpus: bool = True  # False: a task that asks for a GPU gets only a part of one
 
     @cached_property
     def per_host(self) -> Counter[str]:

@@ -127,14 +127,15 @@ def answer(offer: Offer, room: Room, needed: int) -> Admit | Hold | Park | Decli
     """A task is judged by what is needed when it calls. So a retried or speculative one adds no node."""
     executor, shape = offer.executor, room.shape
     tenants = room.tenants.get(executor.id, [])
+    assigned = shape.profile and room.fleet.allocation.whole_gpus
     for node in tenants:
-        same_gpus = not shape.profile or set(offer.gpus) == set(node.gpus)
+        same_gpus = not assigned or set(offer.gpus) == set(node.gpus)
         if len(node.holders) < node.slots and node.state not in DEPARTING and same_gpus:
             return Hold(offer, node)
     if not needed:
         return Decline(offer)
     taken = {gpu for node in tenants for gpu in node.gpus}
-    vacant = tuple(gpu for gpu in (offer.gpus if shape.profile else executor.gpus) if gpu not in taken)
+    vacant = tuple(gpu for gpu in (offer.gpus if assigned else executor.gpus) if gpu not in taken)
     gpus = room.gpus(len(executor.gpus))
     if room.free(executor) and len(vacant) >= gpus:
         return Admit(offer, room.cores(executor.cores), vacant[:gpus], room.slots(executor.cores))
