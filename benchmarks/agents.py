@@ -7,7 +7,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from measuring import print_table, timed
+from measuring import ROUNDS, print_table, spread, timed
 
 from zoo_cluster.driver.controller import Controller
 from zoo_cluster.model import settings
@@ -15,7 +15,7 @@ from zoo_cluster.model.fleet import Allocation, Executor
 from zoo_cluster.system.channel import Channel
 from zoo_cluster.system.loop import Loop
 
-SECRET, IDLE = "secret", 8
+SECRET, IDLE = "secret", 6
 USAGE = {
     "pids": list(range(4000, 4012)),
     "load": 0.03,
@@ -141,13 +141,7 @@ def measure(count):
     stop = timed(lambda: [controller.stop("done"), controller.join()])
     assert not controller.unreached
     crowd.kill()
-    return [
-        f"{count:,}",
-        f"{start:.2f}",
-        f"{1000 * (cpu[1] - cpu[0]) / count:.2f}",
-        f"{100 * (cpu[2] - cpu[1]) / IDLE:.1f}",
-        f"{stop:.2f}",
-    ]
+    return start, 1000 * (cpu[1] - cpu[0]) / count, 100 * (cpu[2] - cpu[1]) / IDLE, stop
 
 
 if __name__ == "__main__":
@@ -160,4 +154,7 @@ if __name__ == "__main__":
         "Idle controller, % of a core",
         "Stop, s",
     ]
-    print_table(columns, [measure(count) for count in (250, 1000, 2000)])
+    counts = (250, 1000, 4000)
+    rounds = [[measure(count) for count in counts] for _ in range(ROUNDS)]
+    by_count = zip(counts, zip(*rounds, strict=True), strict=True)
+    print_table(columns, [[f"{count:,}", *map(spread, zip(*each, strict=True))] for count, each in by_count])

@@ -70,6 +70,7 @@ class Server:
         self.loop, self._listener, self._secret, self._greet = loop, listener, secret, greet
         self.peers: set[Peer] = set()
         self.strangers: dict[Peer, float] = {}  # oldest first
+        self.expected = 0  # how many of our own may call at once
         self._now = 0.0
         listener.setblocking(False)
         loop.watch(listener, self._accept)
@@ -84,7 +85,7 @@ class Server:
                 self._drop_oldest_stranger()
                 time.sleep(0.01)
                 return
-            if len(self.strangers) >= STRANGERS:
+            if len(self.strangers) >= max(STRANGERS, self.expected):
                 self._drop_oldest_stranger()
             try:
                 peer = Peer(self, Channel(link, self._secret, caller=False), self._greet)
