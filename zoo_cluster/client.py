@@ -36,7 +36,7 @@ def prepare_to_attach(cluster: str | None) -> ray_session.Door:
     way = registry.find(cluster).call("attach")
     patience = {"RAY_gcs_rpc_server_reconnect_timeout_s": str(int(way["lease"]) + 30)}  # nobody reconnects this one
     os.environ.update(
-        ray_options.link_environment(way["lease"]) | patience | ray_options.auth_environment(way["token"])
+        ray_options.driver_environment(way["lease"]) | patience | ray_options.auth_environment(way["token"])
     )
     ray_auth.reread()
     return ray_session.Door(*way["door"])

@@ -113,6 +113,11 @@ def link_environment(lease: float) -> dict[str, str]:
     }
 
 
+def driver_environment(lease: float) -> dict[str, str]:
+    """Only a ping ends the wait for a task on a silent host. Ray sends one after 5 minutes, and accepts one in 60 s."""
+    return {**link_environment(lease), "RAY_grpc_client_keepalive_time_ms": "61000"}
+
+
 def node_environment(plan: Plan) -> dict[str, str]:
     env = {
         **link_environment(plan["lease"]),

@@ -51,7 +51,7 @@ class DriverSession:
 
     def _prepare(self) -> None:
         plan = self._plan
-        self.environment.set({**ray_options.link_environment(plan["lease"]), "RAY_ADDRESS": None})
+        self.environment.set({**ray_options.driver_environment(plan["lease"]), "RAY_ADDRESS": None})
         # When its raylet fails, Ray ends a process unless this one lives. By default it looks at the parent.
         self.environment.set({"RAY_RAYLET_PID": str(os.getpid())})
         self.environment.set(ray_options.auth_environment(plan["token"]))
