@@ -174,7 +174,8 @@ class Controller:
             begun = time.thread_time()
             self._guarded(self._reconciler.run_pass)
             self._passed_at, self._rest_until = ledger.now, ledger.now + min(TICK, 4 * (time.thread_time() - begun))
-            self.passes, self.server.expected = self.passes + 1, 2 * self.fleet.high  # a task and an agent each
+            self.passes += 1
+            self.server.expected = 2 * self.fleet.high  # a task and an agent each
             self.mailbox.wake_waiters()
             if self.launcher.has_asked and not ledger.is_ending:
                 self.session.prepare()  # not sooner: the import would hold up our calls to Spark

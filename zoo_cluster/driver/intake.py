@@ -149,7 +149,7 @@ class Intake:
         fleet, ledger = self._fleet, self._ledger
         fleet.session, ledger.urgent = Session.CLOSED, True
         node = fleet.driver
-        if error and node and node.state is NodeState.RUNNING and fleet.session_key == (node.id, node.epoch):
+        if error and node and node.state is NodeState.RUNNING and fleet.session_is_on(node):
             if fleet.state is ClusterState.STARTING:
                 ledger.end(f"The driver cannot connect to Ray: {error}", failed=True)
             else:

@@ -92,7 +92,7 @@ class Ledger:
             self.outside.dismiss(node)
             return
         # The driver's process may crash if its raylet goes before it has left Ray.
-        in_use = fleet.session is not Session.CLOSED and fleet.session_key == (node.id, node.epoch)
+        in_use = fleet.session is not Session.CLOSED and fleet.session_is_on(node)
         order = Order(
             epoch=node.epoch,
             run=node.state in HAS_RAY or in_use,

@@ -200,6 +200,10 @@ class Fleet:
         """The nodes that have a rank."""
         return [node for node in self.nodes.values() if node.rank is not None]
 
+    def session_is_on(self, node: Node) -> bool:
+        """Whether the driver's latest session was opened on this start of this node."""
+        return self.session_key == (node.id, node.epoch)
+
     def size_to_restore(self) -> int:
         """A loss is made good at this many nodes, even if more are wanted than ever ran."""
         return min(self.wanted, self.size_before_loss)

@@ -89,7 +89,7 @@ def start(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     actions: list[Action] = []
     driver_up = driver is not None and driver.state in SERVING
     if fleet.session is Session.OPEN:
-        if not (driver and driver_up and fleet.session_key == (driver.id, driver.epoch)):
+        if not (driver and driver_up and fleet.session_is_on(driver)):
             actions.append(do.Disconnect())
     elif fleet.session is Session.CLOSED and driver_up:
         actions.append(do.Connect())

@@ -49,7 +49,7 @@ def is_usable(fleet: Fleet) -> bool:
     driver = fleet.driver
     if driver is None or driver.state is not NodeState.RUNNING:
         return False
-    return fleet.session is Session.OPEN and fleet.session_key == (driver.id, driver.epoch)
+    return fleet.session is Session.OPEN and fleet.session_is_on(driver)
 
 
 def is_ready(fleet: Fleet) -> bool:
