@@ -3,7 +3,7 @@
 Names load on first use, so that importing the package loads neither Ray nor PySpark.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # importing `typing` would double the start time of every per-worker helper
 if TYPE_CHECKING:

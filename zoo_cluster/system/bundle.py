@@ -19,10 +19,10 @@ from ..protocol import codec
 MAX_ERROR_CHARS = 2000
 # The flag says "do not check this bytecode against its source", so the source's hash is left empty.
 _UNCHECKED_PYC_HEADER = importlib.util.MAGIC_NUMBER + b"\1\0\0\0" + bytes(8)
-# What a node runs travels as bytecode. The rest is there only for a task that imports it, and travels as source,
-# which is a third of the size. PySpark sends a task of over 1 MiB by a slower way.
+# What a node needs to start travels as bytecode. The rest is there only for a task that imports it, and travels as
+# source, which is a third of the size. PySpark sends a task of over 1 MiB by a slower way.
 _RUN_ON_NODES = (
-    *("agent", "data", "model", "protocol", "storage", "system"),
+    *("agent", "model", "protocol", "system"),
     *("adapters.ray", "adapters.versions", "adapters.spark.executor", "policy.memory", "policy.tool_memory"),
 )
 _RUN_AS_TEXT = ("zoo_cluster.system.loader", "zoo_cluster.system.fork_client")
@@ -69,7 +69,7 @@ def _add_module(files: zipfile.ZipFile, spec: Any) -> None:
     if not runs_on_nodes or spec.name in _RUN_AS_TEXT:
         contents[f"{stem}.py"] = spec.loader.get_source(spec.name)
     for name, content in contents.items():
-        files.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, compresslevel=1)
+        files.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, compresslevel=4)
 
 
 def _is_in_line(one: str, other: str) -> bool:

@@ -13,7 +13,7 @@ PYC_HEADER_BYTES = 16
 
 
 class ArchiveImporter:
-    """Finds and loads the archive's bytecode, as a package with the name `alias`."""
+    """Finds and loads the archive's modules, as a package with the name `alias`."""
 
     def __init__(self, archive: bytes, alias: str) -> None:
         self._files = zipfile.ZipFile(io.BytesIO(archive))
@@ -24,8 +24,9 @@ class ArchiveImporter:
         if name.partition(".")[0] != self._alias:
             return None
         stem = PACKAGE + name.removeprefix(self._alias).replace(".", "/")
-        for file, is_package in ((f"{stem}/__init__.pyc", True), (f"{stem}.pyc", False)):
+        for file in (f"{stem}/__init__.pyc", f"{stem}/__init__.py", f"{stem}.pyc", f"{stem}.py"):
             if file in self._file_names:
+                is_package = "/__init__." in file
                 return importlib.machinery.ModuleSpec(name, self, origin=file, is_package=is_package)  # type: ignore[arg-type]
         return None
 
@@ -34,8 +35,10 @@ class ArchiveImporter:
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ and module.__spec__.origin
-        compiled = self._files.read(module.__spec__.origin)
-        exec(marshal.loads(compiled[PYC_HEADER_BYTES:]), vars(module))
+        file = module.__spec__.origin
+        content = self._files.read(file)
+        code = marshal.loads(content[PYC_HEADER_BYTES:]) if file.endswith(".pyc") else compile(content, file, "exec")
+        exec(code, vars(module))
 
 
 def load(archive: bytes, alias: str, module: str) -> ModuleType:
