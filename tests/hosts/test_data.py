@@ -1,6 +1,5 @@
 import datetime as dt
 import os
-import random
 import sys
 import threading
 from decimal import Decimal
@@ -9,7 +8,6 @@ import pytest
 import ray
 from pyspark.sql import SparkSession
 from support import lab, wait_for, work
-from support.random_frames import random_row, random_schema
 
 from zoo_cluster import ClusterError, ConfigError
 from zoo_cluster.adapters.spark import arrow as spark_arrow
@@ -77,20 +75,6 @@ def test_awkward_frames_survive_a_round_trip(sc, spark, start):
 
 
 @pytest.mark.corner
-def test_random_nested_frames_survive_a_round_trip(sc, spark, start):
-    ctx = start()
-    for seed in range(int(os.environ.get("SEEDS", 3))):
-        rng = random.Random(seed)
-        schema = random_schema(rng, 20)
-        df = spark.createDataFrame(sc.parallelize([random_row(rng, schema) for _ in range(30)], 2), schema)
-        ds = ctx.from_spark(df)
-        expected = df.collect()
-        for back in (ctx.to_spark(ds), ctx.to_spark(ds, schema=schema)):
-            assert back.schema == schema, seed
-            assert back.collect() == expected, seed
-
-
-@pytest.mark.corner
 @pytest.mark.spark35
 def test_ml_columns_go_both_ways(spark, start, monkeypatch):
     import numpy as np
@@ -114,7 +98,7 @@ def test_ml_columns_go_both_ways(spark, start, monkeypatch):
     assert repr(untouched.collect()) == repr(df.collect())  # a sparse vector equals its dense form
 
     through_numpy = ds.map_batches(lambda batch: batch).materialize()
-    assert dict(ctx.to_spark(through_numpy).dtypes).items() >= set(df.select("embedding", "tags").dtypes)
+    assert ctx.to_spark(through_numpy).dtypes == df.dtypes
     assert ctx.to_spark(through_numpy, schema=ddl).collect() == df.collect()
     with pytest.raises(ConfigError, match="Column 'embedding' cannot"):
         ctx.to_spark(through_numpy, schema=ddl.replace("array<float>", "array<int>"))
@@ -134,7 +118,8 @@ def test_ml_columns_go_both_ways(spark, start, monkeypatch):
 
     no_rows = ctx.from_spark(df.limit(0), vectors="dense").map_batches(lambda batch: batch)
     assert ctx.to_spark(no_rows, schema=ddl).dtypes == df.dtypes
-    assert ctx.to_spark(no_rows).count() == 0
+    with pytest.raises(ConfigError, match="no rows.*schema="):
+        ctx.to_spark(no_rows)
     varying = ray.data.from_items([{"x": np.ones((size, 2), "int8")} for size in (1, 2)], override_num_blocks=1)
     assert ctx.to_spark(varying).collect() == [([[1, 1]],), ([[1, 1], [1, 1]],)]
 

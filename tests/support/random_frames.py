@@ -3,7 +3,10 @@
 import datetime as dt
 from decimal import Decimal
 
+import pyarrow as pa
 from pyspark.sql import types as T
+
+from zoo_cluster.data import schemas
 
 _START = dt.datetime(1950, 1, 1)
 
@@ -28,13 +31,15 @@ _KEYS = {
 _LEAVES = {
     **_KEYS,
     T.BooleanType(): lambda rng: rng.random() < 0.5,
-    T.FloatType(): lambda rng: rng.choice([float("inf"), rng.randrange(-999, 999) / 8]),
-    T.DoubleType(): lambda rng: rng.uniform(-1e300, 1e300),
+    T.FloatType(): lambda rng: rng.choice([float("inf"), float("nan"), rng.randrange(-999, 999) / 8]),
+    T.DoubleType(): lambda rng: rng.choice([float("nan"), -0.0, 3.0, rng.uniform(-1e300, 1e300)]),
     T.DecimalType(25, 4): lambda rng: Decimal(rng.randrange(-(10**24), 10**24)).scaleb(-4),
-    T.BinaryType(): lambda rng: rng.randbytes(rng.randrange(5)),
+    T.DecimalType(9, 2): lambda rng: Decimal(rng.randrange(10 ** rng.randrange(9))).scaleb(-2),
+    T.BinaryType(): lambda rng: bytes(rng.choices(b"\0\0a\xff", k=rng.randrange(5))),
     T.TimestampType(): lambda rng: _wall_time(rng).replace(tzinfo=dt.timezone.utc),
     T.TimestampNTZType(): _wall_time,
     T.DayTimeIntervalType(): lambda rng: dt.timedelta(microseconds=rng.randrange(-(10**14), 10**14)),
+    T.DayTimeIntervalType(0, 0): lambda rng: dt.timedelta(days=rng.randrange(-999, 999)),
     T.NullType(): lambda rng: None,
 }
 
@@ -69,3 +74,9 @@ def random_value(rng, spark_type):
 
 def random_row(rng, schema):
     return {field.name: random_value(rng, field.dataType) for field in schema}
+
+
+def random_table(rng, schema, rows):
+    """It passes through Arrow's format, because `from_pylist` drops the metadata of a map's values."""
+    table = pa.Table.from_pylist([random_row(rng, schema) for _ in range(rows)], schemas.arrow_schema(schema))
+    return pa.table(pa.ipc.read_record_batch(table.to_batches()[0].serialize(), table.schema))

@@ -19,13 +19,26 @@ def cast(array: Any, target: Any) -> Any:
         _check_exact_integers(array)
     if pa.types.is_integer(source) and pa.types.is_integer(target):
         return array.cast(target)
-    if pa.types.is_timestamp(source) and pa.types.is_timestamp(target):
-        return array.cast(target)  # Arrow takes a value without a zone as UTC
+    if source.id == target.id and (pa.types.is_timestamp(source) or pa.types.is_duration(source)):
+        return _between_units(array, target)
     if pa.types.is_string(source) and _is_time(target):
         return _parse_time(array, target)
     result = _cast(array, target)
     _check_same(array, pc.equal(_cast(result, source), array))
     return result
+
+
+def _between_units(array: Any, target: Any) -> Any:
+    """Arrow takes a timestamp without a zone as UTC."""
+    try:
+        return array.cast(target)
+    except pa.ArrowInvalid as error:
+        if array.type.unit != "ns":
+            raise
+        raise ValueError(
+            f"it has nanoseconds, and Spark keeps microseconds ({error}). "
+            "Round them, as with `.dt.floor('us')`, or cast the column to int64"
+        ) from None
 
 
 def _is_time(arrow_type: Any) -> bool:
@@ -63,7 +76,7 @@ def _check_exact_integers(array: Any) -> None:
     if len(too_large):
         raise ValueError(
             f"the {array.type} {too_large[0]} is too large to be an exact integer. "
-            "Ray's NumPy batches turn integers with nulls into floats: use batch_format='pyarrow'"
+            "Compute it in integers, as with batch_format='pyarrow'"
         )
 
 

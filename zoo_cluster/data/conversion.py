@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 
 from ..model.errors import ConfigError
 from . import casts, lists, objects, tensors, vectors
+from .schemas import MAX_DECIMAL_DIGITS, fixed_srid
 
 # A table without columns forgets its length when Ray passes it on. Ray's own readers add this column of nulls then.
 PLACEHOLDER_COLUMN = "__bsp_stub"
-_MAX_DECIMAL_DIGITS = 38
 # By name, because older releases of Arrow lack some of these types.
 _NEAREST_SPARK_TYPE = {
     "uint8": pa.int16(),
@@ -58,19 +58,35 @@ def convert(table: Any, schema: Any, *, fill_missing: bool = False) -> Any:
     return pa.Table.from_arrays(columns, schema=schema)
 
 
+def retype(rows: Any, fields: Any) -> Any:
+    """Converts some columns of a Table or a RecordBatch, and leaves the others."""
+    for field in fields:
+        index = rows.schema.get_field_index(field.name)
+        column = convert(pa.table(rows.select([index])), pa.schema([field])).column(0)
+        rows = rows.set_column(index, field, column if isinstance(rows, pa.Table) else column.chunk(0))
+    return rows
+
+
 def to_spark_types(table: Any) -> Any:
-    """Returns the table with the nearest types that Spark has. Nanoseconds are cut to microseconds."""
-    columns = {}
+    """Returns the table with the nearest types that Spark has."""
+    fields = []
+    columns = []
     for name in _column_names(table):
         column = table.column(name)
         chunks = column.chunks or [pa.nulls(0, column.type)]
         with _naming(name, f"go to Spark as {column.type}"):
             if objects.is_pickled(column.type):  # whose type is inferred, so from all of them at once
                 chunks = [pa.concat_arrays(chunks)]
-            columns[name] = pa.chunked_array([_to_spark_type(chunk) for chunk in chunks])
+            columns.append(pa.chunked_array([_to_spark_type(chunk) for chunk in chunks]))
+        fields.append(_nullable_field(table.field(name), columns[-1]))
     if not columns:
         return table.select([])
-    return pa.table(columns)
+    return pa.Table.from_arrays(columns, schema=pa.schema(fields))
+
+
+def _nullable_field(field: Any, array: Any) -> Any:
+    """A field's metadata marks the types that Arrow lacks."""
+    return field.with_type(array.type).with_nullable(True)
 
 
 def _column_names(table: Any) -> list[str]:
@@ -90,13 +106,13 @@ def _naming(column: str, action: str) -> Iterator[None]:
         raise ConfigError(f"Column {column!r} cannot {action}: {str(error)[:500]}") from None
 
 
-def _decoded(array: Any, wants_map: bool = False) -> Any:
+def _decoded(array: Any, hint: Any = None) -> Any:
     """Returns the same values in Arrow's plain layout: no extension, dictionary, view or run."""
     source = array.type
     if tensors.is_tensor(source):
         return _decoded(tensors.to_lists(array))
     if objects.is_pickled(source):
-        return _decoded(objects.to_array(array.to_pylist(), dicts_are_maps=wants_map))
+        return _decoded(objects.to_array(array.to_pylist(), hint))
     if getattr(source, "extension_name", None) == "arrow.bool8":
         return array.storage.cast(pa.bool_())
     if getattr(source, "extension_name", None) in ("arrow.uuid", "arrow.json"):
@@ -116,29 +132,32 @@ def _to_spark_type(array: Any) -> Any:
     array = _decoded(array)
     source = array.type
     if lists.is_list(source):
-        return lists.build(lists.lengths_of(array), _to_spark_type(array.flatten()), lists.null_mask(array))
+        elements = _to_spark_type(array.flatten())
+        list_type = pa.list_(_nullable_field(source.value_field, elements))
+        return lists.build(lists.lengths_of(array), elements, lists.null_mask(array), list_type)
     if pa.types.is_map(source):
         entries = lists.entries_of(array)
         keys, values = (_to_spark_type(child) for child in entries.flatten().flatten())
-        return _build_maps(entries, keys, values, pa.map_(keys.type, values.type))
+        return _build_maps(
+            entries,
+            keys,
+            values,
+            pa.map_(source.key_field.with_type(keys.type), _nullable_field(source.item_field, values)),
+        )
     if pa.types.is_struct(source):
         children = [_to_spark_type(child) for child in array.flatten()]
-        # A field's metadata marks ML vectors and variants.
-        fields = [
-            field.with_type(child.type).with_nullable(True) for field, child in zip(source, children, strict=True)
-        ]
-        return _build_structs(array, children, pa.struct(fields))
+        fields = [_nullable_field(field, child) for field, child in zip(source, children, strict=True)]
+        return lists.build_structs(array, children, pa.struct(fields))
     if pa.types.is_timestamp(source):
-        target = pa.timestamp("us", "UTC" if source.tz else None)
-        return array.cast(options=pc.CastOptions(target, allow_time_truncate=True))
+        return casts.cast(array, pa.timestamp("us", "UTC" if source.tz else None))
     if pa.types.is_duration(source):
-        return array.cast(options=pc.CastOptions(pa.duration("us"), allow_time_truncate=True))
+        return casts.cast(array, pa.duration("us"))
     if pa.types.is_time(source):
         return array.cast(pa.time64("ns"))
     if pa.types.is_decimal(source):
         scale = max(source.scale, 0)
         digits = max(source.precision - source.scale, 0) + scale
-        return array.cast(pa.decimal128(min(digits, _MAX_DECIMAL_DIGITS), min(scale, _MAX_DECIMAL_DIGITS)))
+        return array.cast(pa.decimal128(min(digits, MAX_DECIMAL_DIGITS), min(scale, MAX_DECIMAL_DIGITS)))
     if str(source) in _NEAREST_SPARK_TYPE:
         return array.cast(_NEAREST_SPARK_TYPE[str(source)])
     return array
@@ -153,7 +172,7 @@ def _convert_field(array: Any, field: Any, allowed_nulls: int = 0) -> Any:
 
 
 def _convert(array: Any, target: Any) -> Any:
-    array = _decoded(array, wants_map=pa.types.is_map(target))
+    array = _decoded(array, hint=target)
     if pa.types.is_floating(array.type) and not pa.types.is_floating(target):
         array = pc.if_else(pc.is_nan(array), None, array)  # NumPy and pandas have no other way to write a null
     if array.null_count == len(array):
@@ -162,6 +181,11 @@ def _convert(array: Any, target: Any) -> Any:
         return _convert_to_lists(array, target)
     if pa.types.is_map(target):
         return _convert_to_maps(array, target)
+    if fixed_srid(array.type) is not None and pa.types.is_binary(target):
+        return array.flatten()[1]
+    if fixed_srid(target) is not None and pa.types.is_binary(array.type):
+        srids = pa.repeat(pa.scalar(fixed_srid(target), pa.int32()), len(array))
+        return lists.build_structs(array, [srids, array], target)
     if vectors.is_vector(target):
         return _convert_to_vectors(array, target)
     if pa.types.is_struct(target):
@@ -230,10 +254,4 @@ def _convert_to_structs(array: Any, target: Any) -> Any:
         children.append(_convert_field(child, field, allowed_nulls=array.null_count))
     if given:
         raise ValueError(f"its field {next(iter(given))!r} would be lost")
-    return _build_structs(array, children, target)
-
-
-def _build_structs(original: Any, children: list[Any], struct_type: Any) -> Any:
-    """Returns structs of these children, which are null where the original is."""
-    validity = original.is_valid().buffers()[1] if original.null_count else None
-    return pa.Array.from_buffers(struct_type, len(original), [validity], children=children)
+    return lists.build_structs(array, children, target)

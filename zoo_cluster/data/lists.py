@@ -1,5 +1,6 @@
-"""Take Arrow's lists and maps apart, and put them together, without copying their elements."""
+"""Take Arrow's lists, maps and structs apart, and put them together, without copying their elements."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -46,3 +47,26 @@ def entries_of(maps: Any) -> Any:
     entries = maps.values
     buffers = maps.buffers()[:2]
     return pa.Array.from_buffers(pa.list_(entries.type), len(maps), buffers, offset=maps.offset, children=[entries])
+
+
+def build_structs(original: Any, children: list[Any], struct_type: Any) -> Any:
+    """Returns structs of these children, which are null where the original is."""
+    validity = original.is_valid().buffers()[1] if original.null_count else None
+    return pa.Array.from_buffers(struct_type, len(original), [validity], children=children)
+
+
+def rewritten(arrow_type: Any, rewrite: Callable[[Any], Any]) -> Any:
+    """Applies `rewrite` to a type and to every type within it."""
+
+    def rewritten_field(field: Any) -> Any:
+        # Spark says of `array()` that it holds voids and no nulls, which Arrow refuses.
+        nullable = field.nullable or pa.types.is_null(field.type)
+        return field.with_type(rewritten(field.type, rewrite)).with_nullable(nullable)
+
+    if pa.types.is_map(arrow_type):
+        arrow_type = pa.map_(rewritten_field(arrow_type.key_field), rewritten_field(arrow_type.item_field))
+    elif pa.types.is_list(arrow_type):
+        arrow_type = pa.list_(rewritten_field(arrow_type.value_field))
+    elif pa.types.is_struct(arrow_type):
+        arrow_type = pa.struct([rewritten_field(field) for field in arrow_type])
+    return rewrite(arrow_type)

@@ -27,6 +27,7 @@ class StagedBlock:
     rows: int
     source_columns: list[str]
     schema: Any  # as it was written
+    null_columns: list[str]
 
 
 def _own_path(name: str) -> str:
@@ -87,7 +88,8 @@ def stage_block(name: str, block: Any, schema: Any) -> StagedBlock:
         table = conversion.convert(table, schema, fill_missing=True)
     if rows and table.num_columns:
         block_io.write_file(_own_path(name), table.to_batches(batch_rows))
-    return StagedBlock(ray.get_runtime_context().get_node_id(), rows, source_columns, table.schema)
+    null_columns = [name for name in table.schema.names if table[name].null_count == rows]
+    return StagedBlock(ray.get_runtime_context().get_node_id(), rows, source_columns, table.schema, null_columns)
 
 
 def _as_arrow(block: Any) -> Any:

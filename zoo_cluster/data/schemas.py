@@ -3,15 +3,22 @@
 import importlib
 import importlib.util
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..model.errors import ConfigError
 
+MAX_DECIMAL_DIGITS = 38
 # Arrow holds an ML vector or matrix as a struct. This entry in the metadata of the struct's first field says which it
 # is. There it travels with the type, through renames and nesting.
 ML_TYPE_KEY = b"zoo_cluster.ml_type.v1"
+# Several of Spark's types share one of Arrow's, as `interval day` and `interval second` do. This entry in a field's
+# metadata has the type in Spark's JSON, unless it is the usual one.
+SPARK_TYPE_KEY = b"zoo_cluster.spark_type.v1"
+_SPATIAL_KEYS = (b"geometry", b"geography")  # these and `variant` are Spark's own
+_TYPE_MARKS = frozenset({ML_TYPE_KEY, SPARK_TYPE_KEY, b"variant", *_SPATIAL_KEYS})
 _ML_TYPES = frozenset(
     {
         "pyspark.ml.linalg.VectorUDT",
@@ -141,10 +148,15 @@ def arrow_schema(schema: Any) -> Any:
 
 def _arrow_field(name: str, spark_type: Any, nullable: bool) -> Any:
     import pyarrow as pa
+    from pyspark.sql.types import AtomicType
 
     arrow_type = _arrow_type(spark_type)
     # Spark says of `array()` that it holds voids and no nulls, which Arrow refuses.
-    return pa.field(name, arrow_type, nullable or pa.types.is_null(arrow_type))
+    field = pa.field(name, arrow_type, nullable or pa.types.is_null(arrow_type))
+    is_shared = pa.types.is_duration(arrow_type) or pa.types.is_time(arrow_type) or pa.types.is_string(arrow_type)
+    if is_shared and isinstance(spark_type, AtomicType) and spark_type != _spark_type(field):
+        return field.with_metadata({SPARK_TYPE_KEY: spark_type.json()})
+    return field
 
 
 def _arrow_type(spark_type: Any) -> Any:
@@ -180,6 +192,39 @@ def ml_type_name(arrow_type: Any) -> str | None:
     return name if name in _ML_TYPES else None
 
 
+def is_ambiguous(field: Any) -> bool:
+    """Tells whether a field has a type within it that Spark cannot tell from Arrow's or Parquet's alone."""
+    import pyarrow as pa
+
+    kind = field.type
+    is_marked = not _TYPE_MARKS.isdisjoint(field.metadata or {})
+    children = (kind.field(index) for index in range(kind.num_fields))
+    return is_marked or pa.types.is_duration(kind) or pa.types.is_null(kind) or any(map(is_ambiguous, children))
+
+
+def fixed_srid(arrow_type: Any) -> int | None:
+    """Returns the reference system of a geometry or a geography, if all its values have the same."""
+    import pyarrow as pa
+
+    if not pa.types.is_struct(arrow_type) or [field.name for field in arrow_type] != ["srid", "wkb"]:
+        return None
+    metadata = arrow_type.field(1).metadata or {}
+    srid = int(metadata.get(b"srid", -1))
+    return srid if srid >= 0 and any(key in metadata for key in _SPATIAL_KEYS) else None
+
+
+def without_foreign_types(described: Any) -> Any:
+    """Returns a type in Spark's JSON with the plain type for each user-defined one, except for those of ML."""
+    if isinstance(described, list):
+        return [without_foreign_types(item) for item in described]
+    if not isinstance(described, dict):
+        return described
+    if described.get("type") == "udt":
+        name = described.get("pyClass")
+        return _ml_type(name).jsonValue() if name in _ML_TYPES else without_foreign_types(described["sqlType"])
+    return {key: without_foreign_types(value) for key, value in described.items()}
+
+
 def spark_schema(schemas: Iterable[Any]) -> Any:
     """Returns a StructType that holds the rows of all these schemas, which come from `conversion.to_spark_types`."""
     import pyarrow as pa
@@ -192,25 +237,32 @@ def spark_schema(schemas: Iterable[Any]) -> Any:
     fields = []
     for field in merged:
         try:
-            fields.append(StructField(field.name, _spark_type(field.type)))
+            fields.append(StructField(field.name, _spark_type(field)))
         except TypeError:
             raise ConfigError(f"Spark has no type for column {field.name!r}, which is {field.type}.") from None
     return StructType(fields)
 
 
-def _spark_type(arrow_type: Any) -> Any:
+def _spark_type(field: Any) -> Any:
     import pyarrow as pa
     from pyspark.sql.pandas.types import from_arrow_type
-    from pyspark.sql.types import ArrayType, MapType, StructField, StructType
+    from pyspark.sql.types import ArrayType, DecimalType, MapType, StructField, StructType
 
-    ml_name = ml_type_name(arrow_type)
-    if ml_name:
+    arrow_type = field.type
+    if ml_name := ml_type_name(arrow_type):
         return _ml_type(ml_name)
     if pa.types.is_list(arrow_type):
-        return ArrayType(_spark_type(arrow_type.value_type))
+        return ArrayType(_spark_type(arrow_type.value_field))
     if pa.types.is_map(arrow_type):
-        return MapType(_spark_type(arrow_type.key_type), _spark_type(arrow_type.item_type))
+        return MapType(_spark_type(arrow_type.key_field), _spark_type(arrow_type.item_field))
+    if pa.types.is_decimal(arrow_type):  # merging two scales can ask for more digits than any value has
+        return DecimalType(min(arrow_type.precision, MAX_DECIMAL_DIGITS), arrow_type.scale)
+    if named := (field.metadata or {}).get(SPARK_TYPE_KEY):
+        described = {"name": "", "type": without_foreign_types(json.loads(named)), "nullable": True, "metadata": {}}
+        named_type = StructField.fromJson(described).dataType
+        if _arrow_type(named_type) == arrow_type:  # Arrow's functions may keep a field and change its type
+            return named_type
     spark_type = from_arrow_type(arrow_type, prefer_timestamp_ntz=True)
     if isinstance(spark_type, StructType):  # and not a variant or a geometry, which Arrow also holds as structs
-        return StructType([StructField(field.name, _spark_type(field.type)) for field in arrow_type])
+        return StructType([StructField(child.name, _spark_type(child)) for child in arrow_type])
     return spark_type

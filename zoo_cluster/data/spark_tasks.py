@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from ..system import network
 from ..system.block_store import BlockStore
-from . import block_io, placement
+from . import block_io, conversion, placement, zones
 from .placement import Store
 
 MAX_BLOCK_BYTES = 64 * 2**20
@@ -44,7 +44,7 @@ def write_blocks(
     writer = _BlockWriter(stores, secret, task.partitionId() + task.attemptNumber())
     smallest_store_bytes = min(store.object_store_bytes for store in stores)
     cutter = _BlockCutter(min(MAX_BLOCK_BYTES, smallest_store_bytes // MIN_BLOCKS_PER_OBJECT_STORE), dense_columns)
-    retyped_batches = (_with_types(batch, retyped) for batch in batches if len(batch))
+    retyped_batches = (conversion.retype(zones.readable(batch), retyped) for batch in batches if len(batch))
     for index, block in itertools.groupby(cutter.cut(retyped_batches), key=lambda piece: piece[0]):
         name = f"{prefix}-{task.taskAttemptId()}-{index}"
         holders, rows = writer.write(name, (batch for _, batch in block))
@@ -55,18 +55,6 @@ def write_blocks(
             "vector_sizes": json.dumps(cutter.vector_sizes),
         }
         yield pa.RecordBatch.from_pylist([written])
-
-
-def _with_types(batch: Any, retyped: Any) -> Any:
-    if not retyped.names:
-        return batch
-    from . import conversion
-
-    converted = conversion.convert(pa.Table.from_batches([batch.select(retyped.names)]), retyped)
-    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-    for name in retyped.names:
-        columns[name] = converted.column(name).chunk(0)
-    return pa.RecordBatch.from_pydict(columns)
 
 
 class _BlockCutter:

@@ -23,7 +23,7 @@ from ..protocol.streaming import ActorAddress, ActorFailed, ActorLoaded, ActorPl
 from ..system import network
 from ..system.channel import Channel
 from ..system.threaded_server import ThreadedServer
-from . import streaming_formats, streaming_link
+from . import batches, streaming_link
 from .streaming_link import BatchLink, FrameKind
 
 MAX_TRACEBACK_CHARS = 50_000
@@ -77,17 +77,25 @@ class BatchFunction:
         self._schema = schema
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        batch = streaming_formats.InputBatch(table, self._batch_format)
+        batch = self._batch_of(table)
         returned = self._fn(batch.value, *self._args, **self._kwargs)
         if inspect.isawaitable(returned):
             returned = self._event_loop.run_until_complete(returned)
         if isinstance(returned, AsyncIterator):
             returned = self._iterate(returned)
         if not isinstance(returned, Iterator):
-            return batch.result_to_table(returned, self._schema)
+            return batch.result_in_schema(returned, self._schema)
         # Copied as they come, because a generator may fill the same arrays again.
-        parts = [_copy(batch.result_to_table(result, self._schema)) for result in returned]
+        parts = [_copy(batch.result_in_schema(result, self._schema)) for result in returned]
         return pa.concat_tables(parts or [self._schema.empty_table()])
+
+    def _batch_of(self, table: pa.Table) -> batches.Batch:
+        """Its arrays are the function's own, to change in place if it likes."""
+        if self._batch_format == "numpy":
+            return batches.NumpyBatch(table, writable=True)
+        if self._batch_format == "pandas":
+            return batches.PandasBatch(table, pa.Table.to_pandas)
+        return batches.Batch(table.combine_chunks())
 
     def _iterate(self, results: AsyncIterator[Any]) -> Iterator[Any]:
         with suppress(StopAsyncIteration):

@@ -35,7 +35,7 @@ from ..protocol.streaming import (
 from ..system import network
 from ..system.acceptor import hang_up
 from ..system.channel import Channel
-from . import streaming_link
+from . import streaming_link, zones
 from .streaming_input import TaskInput
 from .streaming_link import BatchLink, FrameKind
 
@@ -61,7 +61,7 @@ def map_partition(
     join = JoinPool(pool_id, uuid.uuid4().hex, TaskContext.get().stageId(), network.host_name())
     task_input = TaskInput(batches)
     tables: Iterable[pa.Table]
-    tables = (pa.Table.from_batches([batch]).rename_columns(column_names) for batch in task_input if len(batch))
+    tables = (pa.table(zones.readable(batch)).rename_columns(column_names) for batch in task_input if len(batch))
     if batch_size is not None:
         tables = rebatch(tables, batch_size)
     pipeline = _Pipeline(partial(_Lane, dispatcher, join, partial(lend_slot, archive, plain_cluster)))

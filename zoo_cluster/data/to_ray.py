@@ -5,7 +5,6 @@ The rows are never computed again, since a query may be random, and its source m
 
 import dataclasses
 import json
-import re
 from typing import Any
 
 import pyarrow as pa
@@ -15,13 +14,10 @@ from ..adapters.ray import blocks as ray_blocks
 from ..adapters.spark import arrow as spark_arrow
 from ..model.errors import ConfigError
 from ..system import bundle
-from . import conversion, ray_tasks, schemas, spark_tasks, vectors
+from . import conversion, datasets, ray_tasks, schemas, spark_tasks, vectors
 from .keeper import BlockKeeper, BlockSet
 from .placement import Store
 from .stores import Stores
-
-# Arrow's batches from Spark do not say what is an ML type, and Ray cannot pickle Spark's field of voids without nulls.
-_NEEDS_RETYPING = re.compile(r"\b(vector|matrix|void)\b")
 
 
 def write_blocks(df: Any, prefix: str, stores: list[Store], secret: str, dense_columns: list[str]) -> list[Any]:
@@ -29,8 +25,8 @@ def write_blocks(df: Any, prefix: str, stores: list[Store], secret: str, dense_c
     if not df.columns:
         df = df.selectExpr(f"null as {conversion.PLACEHOLDER_COLUMN}")
     schema = schemas.arrow_schema(df.schema)
-    names = [name for name, kind in df.dtypes if _NEEDS_RETYPING.search(kind) and kind != "void"]
-    retyped = pa.schema([schema.field(name) for name in names])
+    # Spark's batches lack our marks, and Ray cannot pickle their field of voids without nulls.
+    retyped = pa.schema([field for field in schema if schemas.is_ambiguous(field)])
     plain_stores = [dataclasses.asdict(store) for store in stores]
     write = bundle.portable("data.spark_tasks", "write_blocks", prefix, secret, plain_stores, retyped, dense_columns)
     return spark_arrow.collect_mapped(df, write, spark_tasks.WRITTEN_BLOCK_SCHEMA)
@@ -51,13 +47,13 @@ def dataset_of(written: list[Any], prefix: str, stores: Stores, keeper: BlockKee
     cores = {store.ray_node_id: store.cores for store in serving.values() if store.takes_blocks}
     refs = ray_blocks.run_all(ray_tasks.load_block, calls, cores, max_retries=-1)
     blocks.object_ids = {ref.hex() for ref in refs}
-    return ray_blocks.dataset_of(refs, [call.node for call in calls], cores)
+    return datasets.keep_values(ray_blocks.dataset_of(refs, [call.node for call in calls], cores))
 
 
 def empty_dataset(df: Any, dense_columns: list[str]) -> Any:
     table = conversion.convert(pa.table({}), schemas.arrow_schema(df.schema), fill_missing=True)
     sizes = {name: df.schema[name].metadata.get("ml_attr", {}).get("num_attrs", 1) for name in dense_columns}
-    return ray_blocks.dataset_of([ray.put(ray_tasks.with_tensors(table, sizes))], [None], {})
+    return datasets.keep_values(ray_blocks.dataset_of([ray.put(ray_tasks.with_tensors(table, sizes))], [None], {}))
 
 
 def _common_size(column: str, written: list[Any]) -> int:

@@ -1,7 +1,6 @@
 """A Dataset becomes a DataFrame: Ray's tasks convert each block into a store, and Spark's tasks read it."""
 
 import json
-import warnings
 from typing import Any
 
 import pyarrow as pa
@@ -87,17 +86,21 @@ class FrameBuilder:
 
 
 def _inferred_schema(staged: list[StagedBlock], known_schema: Any) -> Any:
-    """An empty block's types count only if there is nothing else, since they are often guesses."""
-    of_filled = [block.schema for block in staged if block.rows]
-    of_empty = [block.schema for block in staged if block.schema.names]
-    if of_filled or of_empty:
-        return schemas.spark_schema(of_filled or of_empty)
+    """Where a block has no row, or only nulls in a column, its types are guesses. They count if there is no other."""
+    with_columns = [block for block in staged if block.rows] or [block for block in staged if block.schema.names]
+    certain = {name for block in with_columns for name in block.schema.names if name not in block.null_columns}
+    if with_columns:
+        return schemas.spark_schema(_without_guesses(block, certain) for block in with_columns)
     if not isinstance(known_schema, pa.Schema) or not known_schema.names:
-        message = "The Dataset has no rows, and Ray does not know its columns. Pass schema= to get them."
-        warnings.warn(message, stacklevel=2)
-        known_schema = pa.schema([])
+        raise ConfigError("The Dataset has no rows, so Ray has not learned its columns. Pass them as schema=.")
     no_rows = pa.Table.from_batches([], known_schema)
     return schemas.spark_schema([conversion.to_spark_types(no_rows).schema])
+
+
+def _without_guesses(block: StagedBlock, certain: set[str]) -> Any:
+    """Merging takes a field's metadata from the first block, so that stays."""
+    guessed = certain.intersection(block.null_columns)
+    return pa.schema([field.with_type(pa.null()) if field.name in guessed else field for field in block.schema])
 
 
 def _check_columns(staged: list[StagedBlock], schema: Any) -> None:

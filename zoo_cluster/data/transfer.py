@@ -6,10 +6,11 @@ Arrow and Ray Data are optional and slow to import, so the modules that need the
 import secrets
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
-from ..adapters.ray import raydp
+from ..adapters.ray import parquet_reads, raydp
 from ..adapters.spark.app import is_connect
 from ..adapters.spark.application import Application
 from ..model.errors import ConfigError
@@ -30,14 +31,15 @@ class DataTransfer:
         self._stores = Stores(cluster, secret, start_timeout_s)
         self._app = app
         self._keeper = BlockKeeper(self._stores)
-        self._remove_stand_in: Callable[[], None] = lambda: None
+        self._patches = ExitStack()
 
     def start(self) -> None:
         self._keeper.start()
-        self._remove_stand_in = raydp.stand_in(self.from_spark, self._blocks_to_spark)
+        self._patches.callback(raydp.stand_in(self.from_spark, self._blocks_to_spark))
+        parquet_reads.install(_with_spark_types, self._patches)
 
     def stop(self) -> None:
-        self._remove_stand_in()
+        self._patches.close()
         self._keeper.close()
 
     def nodes_changed(self) -> None:
@@ -107,6 +109,13 @@ class DataTransfer:
     def _check_can_run(self) -> None:
         schemas.require_libraries()
         self._stores.require_task_slot()
+
+
+def _with_spark_types(read: parquet_reads.ParquetRead) -> Any:
+    from . import datasets, parquet
+
+    ds = parquet.with_spark_types(read)
+    return read.dataset if ds is None else datasets.keep_values(ds)
 
 
 def _new_prefix() -> str:

@@ -228,6 +228,33 @@ RAYDP_STAND_IN = Patch(
     without="those two calls ask for RayDP, and `ctx.from_spark` and `ctx.to_spark` still work",
 )
 
+SPARK_BATCHES = Patch(
+    reason="Ray's NumPy batches round ids and lose nulls, zones and types, and its Parquet files lack Spark's schema.",
+    needs=(
+        "ray.data:Dataset.map_batches(batch_format)",
+        "ray.data:Dataset.write_datasink(datasink)",
+        "ray.data:DataIterator.get_context",
+        "ray.data.block:BlockAccessor.batch_to_block",
+    ),
+    without="a Dataset from Spark keeps its values only with batch_format='pyarrow'",
+)
+SPARK_ROWS = Patch(
+    reason="After `map` and `flat_map`, Ray infers each block's types from its values.",
+    needs=(
+        "ray.data._internal.arrow_block:ArrowBlockBuilder._table_from_pydict",
+        "ray.data._internal.execution.operators.map_operator:MapOperator.create(data_context)",
+        "ray.data._internal.execution.operators.map_transformer:BlockMapTransformFn(output_block_size_option)",
+        "ray.data._internal.execution.operators.map_transformer:MapTransformer.get_transform_fns",
+        "ray.data._internal.execution.operators.map_transformer:RowMapTransformFn._apply_transform",
+    ),
+    without="`map` and `flat_map` change the types of a Dataset from Spark: use map_batches",
+)
+SPARK_PARQUET = Patch(
+    reason="Ray reads Spark's Parquet files without Spark's schema, and takes the keys of their folders for strings.",
+    needs=("ray.data.read_api:read_datasource",),
+    without="read_parquet loses the zones, vectors and keys' types of Spark's files: use from_spark",
+)
+
 # For a GCS that is started again.
 
 GCS_STORE = Patch(
