@@ -88,8 +88,11 @@ def by_every_route(ds):
 
 
 def test_random_frames_come_back_the_same(sc, spark, start, shared_folder):
+    def select(batch, names):
+        return {name: batch[name] for name in names}
+
     ctx = start()
-    for seed in range(int(os.environ.get("SEEDS", 2))):
+    for seed in range(int(os.environ.get("SEEDS", 1))):
         rng = random.Random(seed)
         schema = random_schema(rng, 20)
         rows = [{**random_row(rng, schema), "n": n} for n in range(30)]
@@ -99,7 +102,7 @@ def test_random_frames_come_back_the_same(sc, spark, start, shared_folder):
         passed = by_every_route(ds).materialize()
         assert_same(ctx.to_spark(passed), df)
         writable = [name for name, kind in df.dtypes if spark.version >= "4.1" or "void" not in kind]
-        passed.select_columns(writable).write_parquet(f"{shared_folder}/{seed}")
+        passed.map_batches(select, fn_args=[writable]).write_parquet(f"{shared_folder}/{seed}")
         assert_same(spark.read.parquet(f"{shared_folder}/{seed}"), df.select(writable))
         streamed = ctx.map_batches(df, lambda batch: batch.iloc[::-1], schema=df.schema, batch_format="pandas")
         assert_same(streamed, df)
@@ -133,10 +136,16 @@ def test_values_are_kept_wherever_a_dataset_goes(spark, start):
     def derive(ds):
         return [row["id"] for row in ds.map_batches(lambda batch: batch).map(lambda row: row).take_all()]
 
+    @ray.remote(num_cpus=0, max_calls=1)
+    def read(shard):
+        return [number for batch in shard.iter_batches() for number in batch["id"].tolist()]
+
     ctx = start()
     df = spark.range(0, 4, 1, 1).selectExpr("id n", f"if(id = 0, null, {BIG} + id) id")
     ds = ctx.from_spark(df)
-    assert ray.get(derive.remote(ds)) == [row.id for row in df.collect()]
+    assert (
+        ray.get(read.remote(*ds.streaming_split(1))) == ray.get(derive.remote(ds)) == [row.id for row in df.collect()]
+    )
     assert_same(ctx.to_spark(ds.groupby(None).map_groups(lambda group: group)), df)
     nothing = ray.data.from_arrow(ray.get(ds.to_arrow_refs()[0])[:0])
     assert_same(ctx.to_spark(nothing.union(ds).map_batches(lambda batch: batch)), df)

@@ -157,6 +157,12 @@ def test_nanoseconds_are_not_dropped(kind):
         conversion.to_spark_types(pa.table({"x": pa.array([1999], kind)}))
 
 
+def test_a_struct_with_two_fields_of_one_name_is_refused():
+    table = pa.table({"x": pa.StructArray.from_arrays([[1], [2]], ["a", "a"])})
+    with pytest.raises(ConfigError, match="two fields have one name"):
+        on_dataset(lambda batch: batch, table)
+
+
 def test_years_after_9999_survive_within_a_struct():
     table = pa.table({"x": pa.array([{"at": 2**62}, {"at": None}], pa.struct({"at": pa.timestamp("us", "UTC")}))})
     assert on_dataset(lambda batch: batch, table) == on_stream(lambda batch: batch, table) == table

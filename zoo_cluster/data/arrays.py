@@ -13,11 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..model.errors import ConfigError
 from . import lists
 
 MAX_EXACT_INTEGER = 2**53 - 1  # in a double
 # A quiet NaN whose payload lies in the upper bits, so that it survives a cast between float and double.
-_NULL_BITS = {4: np.uint32(0x7FC5_A5A5), 8: np.uint64(0x7FF8_B4B4_A000_0000)}
+_NULL_BITS: dict[int, Any] = {4: np.uint32(0x7FC5_A5A5), 8: np.uint64(0x7FF8_B4B4_A000_0000)}
 
 
 def to_numpy(array: Any, *, writable: bool = False) -> np.ndarray:
@@ -90,6 +91,8 @@ def _to_python(array: Any, writable: bool) -> list[Any]:
         keys, values = (_to_python(child, writable) for child in entries.flatten().flatten())
         return _split(list(zip(keys, values, strict=True)), entries)
     if pa.types.is_struct(kind):
+        if len({field.name for field in kind}) < kind.num_fields:
+            raise ConfigError(f"A dict cannot hold {kind}, where two fields have one name. Rename one.")
         rows: list[Any] = [{} for _ in range(len(array))]
         for field, child in zip(kind, array.flatten(), strict=True):
             name = field.name

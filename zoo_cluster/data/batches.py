@@ -24,6 +24,8 @@ class Batch:
 
     def __init__(self, table: pa.Table) -> None:
         self._table = table
+        self._names = set(table.schema.names)
+        self._sources: dict[str, Any] = {}  # the table's columns, each in one piece
         self._given: dict[str, np.ndarray] = {}  # what `arrays` has made of each column
         self.value: Any = table
 
@@ -56,7 +58,7 @@ class Batch:
         return pa.Table.from_arrays(list(converted.values()), schema=pa.schema(fields))
 
     def _field_of(self, name: str, column: Any) -> pa.Field:
-        if name not in self._table.schema.names:
+        if name not in self._names:
             return pa.field(str(name), column.type)
         # Or else blocks would differ, by whether the function happened to put a null there.
         return restoring.field_for(column, self._table.field(name).with_nullable(True))
@@ -92,6 +94,8 @@ class Batch:
         return not others or _contents(others) <= _contents(given)
 
     def _to_arrow(self, name: str, values: Any, wanted: Any = None) -> Any:
+        if isinstance(values, (pa.Array, pa.ChunkedArray)) and not self._given:
+            return values
         source = self._source(name)
         if self._is_untouched(name, values):
             return source
@@ -104,7 +108,9 @@ class Batch:
         return restoring.restore(objects.to_array(array, hint), source, self._origin_of(name, values))
 
     def _source(self, name: str) -> Any:
-        return _whole(self._table[name]) if name in self._table.schema.names else None
+        if name not in self._sources and name in self._names:
+            self._sources[name] = objects.to_array(self._table[name])
+        return self._sources.get(name)
 
     def _give(self, name: str, writable: bool) -> np.ndarray:
         values = arrays.to_numpy(self._source(name), writable=writable)
@@ -153,16 +159,13 @@ class PandasBatch(Batch):
         self.value = pandas.DataFrame(columns, copy=False)
 
 
-def _whole(column: pa.ChunkedArray) -> Any:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-
-
 def _contents(rows: list[Any]) -> set[tuple[Any, bytes]]:
     return {(array.dtype, array.tobytes()) for array in map(np.asarray, rows)}
 
 
 def _holds_objects(values: Any) -> bool:
-    return isinstance(values, (list, tuple)) or getattr(values, "dtype", None) == np.dtype(object)
+    dtype = getattr(values, "dtype", None)
+    return isinstance(values, (list, tuple)) or (isinstance(dtype, np.dtype) and dtype.kind == "O")
 
 
 def _has_pandas_type(values: Any) -> bool:

@@ -42,7 +42,7 @@ def to_array(values: Any, hint: Any = None) -> Any:
     if isinstance(values, pa.Array):
         return values
     if isinstance(values, pa.ChunkedArray):
-        return values.combine_chunks()
+        return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     if hasattr(values, "__array__") and not isinstance(values, np.ndarray):
         values = np.asarray(values)  # as from PyTorch
     if isinstance(values, np.ndarray) and (values.ndim > 1 or values.dtype != object):
@@ -114,7 +114,7 @@ def _from_scalars(values: Any) -> Any:
 
 
 def _from_dicts(values: Any, hint: Any) -> Any:
-    rows = [{} if _is_missing(value) else value for value in values]
+    rows: list[Any] = [{} if _is_missing(value) else value for value in values]
     if not all(isinstance(row, Mapping) for row in rows):
         raise TypeError("it mixes dicts and other values")
     names = list(dict.fromkeys(name for row in rows for name in row))

@@ -36,6 +36,7 @@ def install(hooks: Hooks) -> None:
         _wrap(GroupedData, "map_groups", _map_batches, hooks)
         _wrap(ray.data.Dataset, "iter_batches", _iter_batches, hooks)
         _wrap(ray.data.DataIterator, "iter_batches", _iter_batches, hooks)
+        _wrap(ray.data.Dataset, "streaming_split", _streaming_split, hooks)
         _wrap(ray.data.Dataset, "write_datasink", _write_datasink, hooks)
         for name in filter(functools.partial(hasattr, ray.data.Dataset), _COMBINING_METHODS):
             _wrap(ray.data.Dataset, name, _combine, hooks)
@@ -106,6 +107,15 @@ class _Epochs:
 
     def __iter__(self) -> Iterator[Any]:
         return self._start()
+
+
+def _streaming_split(hooks: Hooks, plain: Any, ds: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A shard holds only an actor's handle. With the context it also brings these hooks, as to a worker of Train."""
+    shards = plain(ds, *args, **kwargs)
+    if hooks.applies_to(ds.context):
+        for shard in shards:
+            shard._zoo_cluster_context = ds.context
+    return shards
 
 
 def _combine(hooks: Hooks, plain: Any, ds: Any, /, *args: Any, **kwargs: Any) -> Any:
