@@ -137,6 +137,16 @@ def test_no_host_is_set_aside_if_the_cluster_would_fail_without_it(settings):
     assert world.crashes > 10
 
 
+def test_a_cluster_below_min_tries_an_excluded_host_at_once():
+    world = running(3, num_ray_nodes="2:3")
+    host = break_host(world, 2)
+    assert isolated(world.run(20)) == [host]
+    world.broken_hosts.clear()
+    world.spark.replaces_executors = False
+    world.inflict("executor", world.node(1))
+    assert {node.host for node in world.run(5).fleet.members()} == {world.node(0).host, host}
+
+
 def test_setting_a_host_aside_evicts_no_running_node():
     world = running(2, 2, num_ray_nodes="2:4", ray_node_cpu_cores=1)
     victim, neighbour = (node for node in world.fleet.members() if node.host != world.node(0).host)

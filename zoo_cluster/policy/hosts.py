@@ -21,7 +21,7 @@ def set_aside(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     records = fleet.exclusions.failing
     if not records or fleet.state is ClusterState.PROTECTED:
         return []
-    others_are_usable = _others_are_usable(fleet) and not _would_fail_without_them(fleet, settings)
+    others_are_usable = _others_are_usable(fleet) and not _are_needed(fleet, settings)
     would_be_protected = not placement.may_launch(fleet, settings)
     actions: list[Action] = []
     for host, record in records.items():
@@ -112,15 +112,13 @@ def _others_are_usable(fleet: Fleet) -> bool:
     return False
 
 
-def _would_fail_without_them(fleet: Fleet, settings: Settings) -> bool:
-    """Returns whether the settings end a cluster that stays at this size, and only a failing host has room."""
+def _are_needed(fleet: Fleet, settings: Settings) -> bool:
+    """Returns whether the cluster may not stay at this size, and only a failing host has room."""
     if fleet.state is ClusterState.STARTING:
         return False
-    must_grow = []
+    must_grow = fleet.below_min(fleet.members())
     if fleet.losses.awaits_replacement and "scale_in" not in settings.recovery:
         must_grow += fleet.not_restored()
-    if settings.elastic_timeout is not None:
-        must_grow += fleet.below_min(fleet.members())
     return not all(can_add_sound_node(fleet, group) for group in must_grow)
 
 
