@@ -10,6 +10,7 @@ import sysconfig
 import tempfile
 import textwrap
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ from support import ROOT, apps, lab, wait_for
 from support.drivers import Program, driver
 
 from zoo_cluster import Status
+from zoo_cluster.client import connection_file
 
 pytestmark = pytest.mark.slow
 long = pytest.mark.long
@@ -92,6 +94,10 @@ class Team:
         (listed,) = json.loads(command("ls", "--json"))
         self.process = psutil.Process(listed["pid"])
         command("connection-file", self.file)
+        # A driver may have several addresses. The first is now one where clients elsewhere find nothing.
+        content = connection_file.read(self.file)
+        cluster = replace(content.cluster, driver_hosts=["127.0.0.1", *content.cluster.driver_hosts])
+        connection_file.write(str(self.file), replace(content, cluster=cluster))
         return self
 
     def stop(self):

@@ -102,7 +102,8 @@ class AttachedCluster:
 
     def _start_node(self) -> None:
         self._node_id = self.handle.request(api.AddClientNode(socket.gethostname(), self._pid))
-        client_node.spawn(self._spec, self._node_id, self.handle.local_ip)
+        reached = replace(self._spec, driver_hosts=[self.handle.controller_ip])  # an agent calls only one address
+        client_node.spawn(reached, self._node_id, self.handle.local_ip)
         environment = auth.Environment()
         self._undo.callback(environment.restore)
         # This process cannot use the owner's folder itself.

@@ -32,6 +32,7 @@ class RemoteHandle(ClusterHandle):
                 raise self._gone() from None
             raise ClusterGone(f"Cluster {record.id} has ended, or cannot be reached from here: {error}.") from None
         self.local_ip: str = channel.socket.getsockname()[0]
+        self.controller_ip: str = channel.socket.getpeername()[0]
         if record.lease_ttl is not None:
             network.keep_alive(channel.socket, record.lease_ttl)
         self._is_gone = False
