@@ -74,12 +74,17 @@ with logging.root.handlers[0].lock:
         assert baseline.left() == []
 
 
-def test_the_users_own_sigterm_handler_still_runs(sc, baseline):
-    with driver(
-        sc, "signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))" + UP + "say('up'); time.sleep(600)"
-    ) as program:
+def test_the_users_own_handlers_can_use_ray_and_end_the_cluster_only_with_the_process(sc, baseline):
+    handlers = """
+def save(*_): say("saved", ray.get(ray.remote(lambda: 7).remote()))
+signal.signal(signal.SIGHUP, save)
+signal.signal(signal.SIGTERM, lambda *_: save() or sys.exit(42))
+"""
+    with driver(sc, handlers + UP + "say('up'); time.sleep(600)") as program:
         program.expect("SAY up")
-        program.process.terminate()
+        for number in (signal.SIGHUP, signal.SIGTERM):
+            program.process.send_signal(number)
+            assert program.expect("SAY saved") == "7"
         assert program.wait() == 42
         assert baseline.left() == []
 

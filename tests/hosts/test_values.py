@@ -1,5 +1,6 @@
 """A column that a function only passes on comes back the same, by every route."""
 
+import multiprocessing
 import os
 import random
 import tempfile
@@ -14,7 +15,7 @@ from ray.data import read_parquet
 from ray.data.expressions import col
 from support.random_frames import random_row, random_schema
 
-from zoo_cluster import ConfigError
+from zoo_cluster import ClusterError, ConfigError
 
 pytestmark = [pytest.mark.spark(python="full"), pytest.mark.slow, pytest.mark.corner]
 BIG = 2**60 + 1
@@ -154,6 +155,15 @@ def test_values_are_kept_wherever_a_dataset_goes(spark, start):
         ctx.to_spark(ds.flat_map(lambda row: []))
     with pytest.raises(ray.exceptions.RayTaskError, match="Column 'id'.*round"):
         ctx.to_spark(ds.map_batches(lambda batch: {"id": batch["id"].astype(float)}))
+
+    def read_in_child():
+        with pytest.raises(ClusterError, match="forked child"):
+            ds.take(1)
+
+    child = multiprocessing.get_context("fork").Process(target=read_in_child, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
     # A partition of nulls says nothing of the type that the function gives the others.
     texts = ctx.from_spark(spark.range(0, 4, 1, 2).selectExpr("id n", "if(id < 2, null, string(id)) x"))

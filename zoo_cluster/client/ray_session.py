@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from ..adapters.ray.call_gate import FORKED_CHILD
 from ..model.errors import ClusterError, HeadLostError
 from ..model.events import EventKind
 from ..model.views import Hold, HoldKind, RayletAddress, describe_end
@@ -141,7 +142,7 @@ class RaySession:
         if self._worker.is_current_thread or self._ray.is_connecting_thread():
             return
         if os.getpid() != self._pid:
-            raise ClusterError("Ray cannot be used in a forked child. Start a new process, and call attach() there.")
+            raise ClusterError(FORKED_CHILD)
         refusal = self._refusal()
         if refusal is None:
             if not self._ray.is_connected():

@@ -1,6 +1,7 @@
 """Runs clean-up when this process ends, without changing how it ends.
 
-SIGINT needs no hook: a KeyboardInterrupt that is caught must keep the cluster, and one that is not reaches atexit.
+Only a signal that would end the process outright needs a hook. A handler of the user's, like a KeyboardInterrupt, may
+still use the cluster and may let the process live on. If it exits instead, that reaches atexit.
 """
 
 import atexit
@@ -13,7 +14,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Any
 
 Hook = Callable[[], object]
 HOOKED_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -24,23 +24,15 @@ _this_thread = threading.local()
 os.register_at_fork(after_in_child=_hooks.clear)  # a child's end is not the cluster's
 
 
-class _SignalHandler:
+def _run_and_end(number: int, frame: FrameType | None) -> None:
     """Runs the hooks, and then does what the signal would have done without them."""
-
-    def __init__(self, earlier_handler: Any) -> None:
-        self.earlier_handler = earlier_handler
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        _this_thread.in_signal_handler = True
-        try:
-            run()
-        finally:
-            _this_thread.in_signal_handler = False
-        if callable(self.earlier_handler):
-            self.earlier_handler(number, frame)
-        else:
-            signal.signal(number, signal.SIG_DFL)
-            os.kill(os.getpid(), number)
+    _this_thread.in_signal_handler = True
+    try:
+        run()
+    finally:
+        _this_thread.in_signal_handler = False
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
 
 
 def in_signal_handler() -> bool:
@@ -55,21 +47,19 @@ def add(hook: Hook) -> None:
     if not _on_main_thread():
         return
     for number in HOOKED_SIGNALS:
-        handler = signal.getsignal(number)
-        if handler is not signal.SIG_IGN and not isinstance(handler, _SignalHandler):
-            signal.signal(number, _SignalHandler(handler))
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, _run_and_end)
 
 
 def remove(hook: Hook) -> None:
-    """Forgets `hook`. With the last one, the signals get their earlier handlers back."""
+    """Forgets `hook`. With the last one, the signals get their default action back."""
     if hook in _hooks:
         _hooks.remove(hook)
     if _hooks or not _on_main_thread():
         return
     for number in HOOKED_SIGNALS:
-        handler = signal.getsignal(number)
-        if isinstance(handler, _SignalHandler):
-            signal.signal(number, handler.earlier_handler or signal.SIG_DFL)
+        if signal.getsignal(number) is _run_and_end:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def run() -> None:

@@ -5,6 +5,7 @@ Ray's own calls wait for a lost GCS for good, and Ray ends the process if one ar
 
 import contextvars
 import copy
+import os
 import sys
 import threading
 import time
@@ -20,6 +21,7 @@ from ...model.errors import ClusterError
 Call = Callable[..., Any]
 Abort = Callable[[ClusterError], object]
 SETTLE_S = 0.1  # for a call that was given up to return, or else to reach its wait for the GCS
+FORKED_CHILD = "Ray cannot be used in a forked child. Start a new process, and call attach() there."
 _HELPER_THREAD = "zoo_cluster-ray-call"
 
 
@@ -28,6 +30,7 @@ class Gate:
 
     def __init__(self) -> None:
         self._error: ClusterError | None = None
+        self._pid = os.getpid()
         self._closed_at = 0.0
         self._closing_thread: int | None = None
         self._counted: list[weakref.ref[Call]] = []
@@ -41,6 +44,8 @@ class Gate:
 
     def check(self) -> None:
         """Raises the reason if the gate is closed, except on the thread that closed it to shut Ray down."""
+        if os.getpid() != self._pid:  # the native clients' threads are not there, and their sockets are the parent's
+            raise ClusterError(FORKED_CHILD)
         if self._error is not None and threading.get_ident() != self._closing_thread:
             raise copy.copy(self._error)
 

@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from ...model.errors import ConfigError
+from ...model.errors import ClusterError, ConfigError
 from ...model.views import RayletAddress
 from ...system.exit_hooks import keeping_sigterm
 from . import abortable_init, patches
+from .call_gate import FORKED_CHILD
 from .late_arrow import READINESS_TASK
 
 DEFAULT_NAMESPACE = "az"
@@ -47,6 +48,14 @@ def _global_worker() -> Any:
     return sys.modules["ray"]._private.worker.global_worker
 
 
+class _NoSessionInChild(ClusterError, AttributeError):
+    """Ray's finalizers ask with `hasattr` whether there is a core worker."""
+
+
+def _refuse_in_child(_worker: Any, name: str) -> None:
+    raise _NoSessionInChild(FORKED_CHILD) if name == "core_worker" else AttributeError(name)
+
+
 def _disown_in_child() -> None:
     """Drops a forked child's session. At its exit Ray would tear down the connection that it shares with its parent."""
     if not _has_connected or not is_connected() or not patches.DISOWN_IN_CHILD.available():
@@ -58,6 +67,7 @@ def _disown_in_child() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(attributes))  # never freed
     worker.set_is_connected(False)
     del worker.core_worker
+    type(worker).__getattr__ = _refuse_in_child
     with suppress(AttributeError):
         libc = ctypes.CDLL(None)
         libc.on_exit(libc._exit, None)  # ends it, with its status, before Ray's native exit handlers
