@@ -207,10 +207,18 @@ BLOCKS_IN_PLACE = Patch(
     needs=("ray.data.read_api:cached_remote_fn",),
     without="from_spark() needs a free CPU, and may copy blocks between nodes",
 )
-STORAGE_HINT = Patch(
-    reason="For a storage path that the nodes do not share, Ray advises a bucket or NFS, and not `ctx.storage`.",
-    needs=("ray.exceptions:RayTaskError",),
-    without="Ray's error for such a path does not name `ctx.storage`",
+DATA_PATHS = Patch(
+    reason="Ray Data takes a plain path for a folder that all nodes share, and writes to each node's own disk.",
+    needs=(
+        "ray.data.datasource:FileBasedDatasource.__init__(filesystem)",
+        "ray.data.datasource.file_datasink:_FileDatasink.__init__(filesystem)",
+    ),
+    without="in Ray Data a plain path means each node's own disk: pass `filesystem=ctx.storage.filesystem`",
+)
+RUN_PATHS = Patch(
+    reason="Train and Tune take a plain `storage_path`, and a checkpoint's folder, for one that all nodes share.",
+    needs=("ray.train._internal.storage:StorageContext.__init__(storage_filesystem)",),
+    without="Train and Tune need `RunConfig(**ctx.storage)`",
 )
 CHECKPOINT_UPLOAD = Patch(
     reason="Ray uploads a checkpoint with PyArrow's copy_files, which is slow with a file system in Python.",
