@@ -1,61 +1,21 @@
 """Checkpoints and results, on hosts that share no folder with the driver."""
 
 import os
-import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 import ray
 from support import lab, work
-from support.storage import S3_ENVIRONMENT, assert_only_the_driver_sees, data_parallel_trainer, s3_server
+from support.storage import S3_ENVIRONMENT, assert_only_the_driver_sees, fit_on_both_hosts, resumable_trial, s3_server
 
 import zoo_cluster
 from zoo_cluster import ConfigError
 from zoo_cluster.storage.node_environment import read_endpoint
 
 pytestmark = [pytest.mark.spark(python="full"), pytest.mark.slow]
-REMEDY = r"RunConfig\(\*\*ctx.storage\)"
-SECOND_DRIVER = """
-import gc, ray, zoo_cluster
-from zoo_cluster.adapters.ray.storage_hint import REMEDY, SYMPTOM
-zoo_cluster.attach(log_to_driver=False)
-gc.collect()
-assert REMEDY in str(ray.exceptions.RayTaskError("trial", SYMPTOM, RuntimeError()))
-print(zoo_cluster.get_storage().path)
-"""
-
-
-def fit_on_both_hosts(run_config):
-    """Each of two workers adds a file with its host's name to one checkpoint."""
-    from ray import train
-
-    def loop():
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, f"{socket.gethostname()}.txt").write_text("weights")
-            train.report({}, checkpoint=train.Checkpoint.from_directory(folder))
-
-    spread = train.ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
-    return data_parallel_trainer()(loop, scaling_config=spread, run_config=run_config).fit()
-
-
-def resumable_trial():
-    """Fails after its first checkpoint, and finishes when it is restored from that."""
-    from ray import tune
-
-    def trial(config):
-        checkpoint = tune.get_checkpoint()
-        if checkpoint:
-            with checkpoint.as_directory() as folder:
-                return {"restored": Path(folder, "state").read_text()}
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "state").write_text(f"state of {config['number']}")
-            tune.report({"restored": ""}, checkpoint=tune.Checkpoint.from_directory(folder))
-        raise RuntimeError("interrupted")
-
-    return trial
+SECOND_DRIVER = "import zoo_cluster; zoo_cluster.attach(log_to_driver=False); print(zoo_cluster.get_storage().path)"
 
 
 @pytest.mark.corner
@@ -91,22 +51,11 @@ def test_checkpoints_and_results_reach_the_driver_and_outlive_the_cluster(start,
     assert sorted(trial.metrics["restored"] for trial in tuner.fit()) == ["state of 1", "state of 2"]
 
 
-@pytest.mark.corner
-def test_whoever_relies_on_a_folder_that_is_not_shared_is_told_the_remedy(start, tmp_path):
-    from ray import train, tune
-
+def test_a_file_uri_that_is_not_shared_is_refused(start, tmp_path):
     ctx = start(storage=f"file://{tmp_path}/mounted")
     with pytest.raises(ConfigError, match=r"(?s)2 of the cluster's hosts.*host1: it does not see.*host2: it does not"):
         _ = ctx.storage
     assert os.listdir(tmp_path / "mounted") == []
-
-    forgetful = tune.Tuner(resumable_trial(), param_space={"number": 1}, run_config=tune.RunConfig("tune", tmp_path))
-    with pytest.raises(RuntimeError, match=REMEDY):
-        raise forgetful.fit().errors[0]
-    with pytest.raises(Exception, match="Training failed|Train run failed") as raised:
-        fit_on_both_hosts(train.RunConfig(storage_path=str(tmp_path)))
-    ctx.stop()
-    assert "RunConfig(**ctx.storage)" in f"{raised.value} {raised.value.__cause__}"
 
 
 def test_nodes_go_straight_to_s3_once_each_has_proved_that_it_can(start, tmp_path, monkeypatch):

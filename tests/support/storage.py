@@ -5,7 +5,9 @@ import json
 import os
 import socket
 import subprocess
+import tempfile
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from . import ROOT, lab, need, wait_for, work
 
@@ -27,6 +29,36 @@ def data_parallel_trainer():
     else:
         from ray.train.data_parallel_trainer import DataParallelTrainer
     return DataParallelTrainer
+
+
+def fit_on_both_hosts(run_config=None):
+    """Each of two workers adds a file with its host's name to one checkpoint."""
+    from ray import train
+
+    def loop():
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, f"{socket.gethostname()}.txt").write_text("weights")
+            train.report({}, checkpoint=train.Checkpoint.from_directory(folder))
+
+    spread = train.ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
+    return data_parallel_trainer()(loop, scaling_config=spread, run_config=run_config).fit()
+
+
+def resumable_trial():
+    """Fails after its first checkpoint, and finishes when it is restored from that."""
+    from ray import tune
+
+    def trial(config):
+        checkpoint = tune.get_checkpoint()
+        if checkpoint:
+            with checkpoint.as_directory() as folder:
+                return {"restored": Path(folder, "state").read_text()}
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "state").write_text(f"state of {config['number']}")
+            tune.report({"restored": ""}, checkpoint=tune.Checkpoint.from_directory(folder))
+        raise RuntimeError("interrupted")
+
+    return trial
 
 
 def assert_only_the_driver_sees(ctx):

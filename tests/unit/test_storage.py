@@ -26,9 +26,10 @@ from support import need, wait_for
 from zoo_cluster import ClusterError, ConfigError, get_storage
 from zoo_cluster.model import settings
 from zoo_cluster.storage import filesystem, location, node_environment
-from zoo_cluster.storage.folder import STAGING_DIR
 from zoo_cluster.storage.remote_folder import RemoteFolder
+from zoo_cluster.storage.route import Route
 from zoo_cluster.storage.service import StorageService
+from zoo_cluster.storage.staged_file import HIDDEN_PREFIX
 
 PYARROWS_COPY_FILES = pyarrow.fs.copy_files  # a node's file system replaces it
 open_port = partial(socket.create_server, ("127.0.0.1", 0))
@@ -47,11 +48,17 @@ def service(root):
 
 
 @pytest.fixture
-def node_fs(service, monkeypatch):
+def sharing_node_fs(service, monkeypatch):
     for name, value in service.listen(open_port, ["127.0.0.1"], "the secret").items():
         monkeypatch.setenv(name, value)
     service.start()
     return get_storage().filesystem
+
+
+@pytest.fixture
+def node_fs(sharing_node_fs, monkeypatch):
+    monkeypatch.setattr(Route, "is_shared", lambda *_: False)
+    return sharing_node_fs
 
 
 @pytest.fixture
@@ -91,7 +98,7 @@ def listing(fs, base_dir=""):
 
 
 def staged_files(root):
-    return list((root / STAGING_DIR).iterdir())
+    return list(root.rglob(f"{HIDDEN_PREFIX}*"))
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -242,7 +249,8 @@ def test_a_stream_that_is_dropped_stores_nothing(fs, root):
 
 
 def test_a_killed_writer_leaves_nothing(node_fs, root):
-    script = "import zoo_cluster; f = zoo_cluster.get_storage().filesystem.open_output_stream('file'); "
+    script = "import zoo_cluster.storage.route as r; r.Route.is_shared = lambda *_: False; "
+    script += "import zoo_cluster; f = zoo_cluster.get_storage().filesystem.open_output_stream('file'); "
     script += "f.write(bytes(5_000_000)); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as writer:
         wait_for(lambda: any(path.stat().st_size for path in staged_files(root)))
@@ -263,10 +271,10 @@ def test_the_end_of_the_cluster_fails_an_upload_and_leaves_nothing(service, node
 
 def test_what_a_killed_driver_left_is_removed_after_a_day(service, root):
     for name, age_s in [("abandoned", 25 * 3600), ("of another driver", 60)]:
-        (root / STAGING_DIR / name).touch()
-        os.utime(root / STAGING_DIR / name, (time.time() - age_s,) * 2)
+        (root / f"{HIDDEN_PREFIX}{name}").touch()
+        os.utime(root / f"{HIDDEN_PREFIX}{name}", (time.time() - age_s,) * 2)
     service.open(nodes_are_up=False)
-    assert [path.name for path in staged_files(root)] == ["of another driver"]
+    assert [path.name for path in staged_files(root)] == [f"{HIDDEN_PREFIX}of another driver"]
 
 
 @pytest.fixture
@@ -285,7 +293,7 @@ def test_a_full_disk_is_a_clear_error_and_keeps_the_old_file(small_disk, fs, cop
         with suppress(OSError):
             (root / "filler").write_bytes(bytes(3_000_000))
     (tmp_path / "large").write_bytes(bytes(size))
-    with pytest.raises(OSError, match=r"disk or quota .* on the driver's host .* is full.*results/file") as raised:
+    with pytest.raises(OSError, match=r"disk or quota .* on .* is full.*a URI.*results/file") as raised:
         copy_files(str(tmp_path / "large"), "file", destination_filesystem=fs)
     assert raised.value.errno == errno.ENOSPC
     assert read(fs, "file") == b"old"
@@ -331,16 +339,42 @@ def test_many_writers_at_once_leave_one_whole_file(node_fs):
     assert read(node_fs, "file") in versions
 
 
-def test_the_pickle_holds_only_a_version_and_the_folder(node_fs, root):
+@pytest.mark.parametrize("user", ["driver_fs", "node_fs", "sharing_node_fs"])
+def test_concurrent_appends_keep_every_line_whole(user, request, root):
+    fs = request.getfixturevalue(user)
+
+    def add_line(number):
+        with fs.open_append_stream("log") as file:
+            file.write(b"line ")
+            file.write(b"%d\n" % number)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(add_line, range(200)))
+    assert sorted((root / "log").read_text().splitlines()) == sorted(f"line {number}" for number in range(200))
+    assert os.listdir(root) == ["log"]
+
+
+def test_a_write_stops_while_the_disk_still_has_room(small_disk, fs, root):
+    with pytest.raises(OSError, match="a URI"):
+        for _ in range(300):
+            append(fs, "log", b"x" * 9_999 + b"\n")
+    assert (root / "log").stat().st_size % 10_000 == 0
+    with pytest.raises(OSError, match="a URI"):
+        for number in range(300):
+            write(fs, str(number), bytes(10_000))
+    (root / "a file of Spark's").write_bytes(bytes(80_000))
+
+
+def test_the_pickle_holds_no_secret_and_no_address(node_fs, root):
     write(node_fs, "file", b"data")
     endpoint = node_environment.read_endpoint()
     stored = pickle.dumps(node_fs, protocol=0).decode()
     assert endpoint.secret not in stored
     assert endpoint.hosts[0] not in stored
-    assert node_fs.handler.__reduce__()[1] == (1, str(root))
+    assert node_fs.handler.__reduce__()[1][:2] == (2, str(root))
     assert pickle.loads(stored.encode()) == node_fs
-    with pytest.raises(ClusterError, match="format 2"):
-        filesystem.unpickle(2, str(root))
+    with pytest.raises(ClusterError, match="format 3"):
+        filesystem.unpickle(3, str(root))
 
 
 def test_a_stored_pickle_of_version_1_still_loads(service, root):
@@ -351,7 +385,7 @@ def test_a_stored_pickle_of_version_1_still_loads(service, root):
 
 def test_a_node_never_falls_back_to_its_own_disk(driver_fs, monkeypatch):
     monkeypatch.setenv(node_environment.LOCATION, "file:///mnt/shared")
-    with pytest.raises(OSError, match="storage is a URI"):
+    with pytest.raises(OSError, match="no way to the driver's files"):
         write(driver_fs, "file", b"data")
 
 
@@ -364,13 +398,6 @@ def test_the_default_folder_is_made_only_at_first_use(tmp_path, monkeypatch):
         storage = service.open(nodes_are_up=False)
     assert dict(storage) == {"storage_path": f"{tmp_path}/ray_results", "storage_filesystem": storage.filesystem}
     assert Path(storage.path).is_dir()
-
-
-def test_cluster_deploy_mode_warns_of_a_folder_but_not_of_a_uri(root, recwarn):
-    StorageService(f"file://{root}", driver_is_in_cluster=True).open(nodes_are_up=False)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="vanishes with the application"):
-        StorageService(str(root), driver_is_in_cluster=True).open(nodes_are_up=False)
 
 
 def test_a_wrong_setting_is_named_without_its_secrets(tmp_path):

@@ -11,7 +11,6 @@ from ..adapters.ray import (
     gcs,
     lost_connections,
     options,
-    storage_hint,
     subscriptions,
     trial_dirs,
     uv_run,
@@ -19,7 +18,8 @@ from ..adapters.ray import (
 from ..model.errors import ClusterError
 from ..model.snapshot import Membership
 from ..model.views import RayletAddress
-from ..protocol.client import GcsRestarted, GetAttachInfo, Notice
+from ..protocol.client import GcsRestarted, GetAttachInfo, GetClientSpec, Notice
+from ..storage import program
 from . import discovery
 from .connect import open_handle
 
@@ -53,6 +53,7 @@ def prepare_to_attach(cluster: str | None) -> RayletAddress:
     record = discovery.find(cluster)
     with open_handle(record) as handle:
         info = handle.request(GetAttachInfo())
+        node_variables = {} if record.protocol is None else handle.request(GetClientSpec()).env  # 0.1.0 has none
     os.environ.update(options.driver_environment(info.lease_ttl))
     os.environ.update(options.auth_environment(info.token))
     os.environ.update(addressing.caller_environment(info.raylet.gcs_address, os.environ))
@@ -62,7 +63,7 @@ def prepare_to_attach(cluster: str | None) -> RayletAddress:
     auth.reread()
     _library_patches.close()  # those of an earlier attach
     _library_patches.callback(uv_run.ignore())
-    storage_hint.install(_library_patches)
+    program.join(node_variables, _library_patches)
     trial_dirs.install(_library_patches)
     _library_patches.enter_context(open_handle(record)).subscribe(_on_notice)
     lost_connections.watch(os.path.dirname(info.raylet.temp_dir))

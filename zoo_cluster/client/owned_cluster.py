@@ -77,7 +77,7 @@ class OwnedCluster:
         open_port = partial(open_driver_port, app, spec)
         port = open_port()
         self.storage = StorageService(settings.storage, app.driver_is_in_cluster)
-        storage_env = self.storage.listen(open_port, spec.driver_hosts, spec.block_secret)
+        storage_env = self.storage.listen(open_port, spec.driver_hosts, spec.block_secret, spec.port_range)
         self.spec = replace(spec, driver_port=port.getsockname()[1], env=spec.env | storage_env)
         self.app = app
         self.log_folder = log_folder

@@ -21,7 +21,6 @@ from ..adapters.ray import (
     options,
     parent_check,
     patches,
-    storage_hint,
     trial_dirs,
     uv_run,
     worker,
@@ -30,6 +29,7 @@ from ..adapters.ray.session_gates import Reason, SessionGates
 from ..model.errors import ClusterError
 from ..model.specs import ClusterSpec
 from ..model.views import RayletAddress
+from ..storage import program
 
 EXPLANATION_LIFE_S = 120.0
 MAX_FLUSH_S = 0.5
@@ -63,7 +63,7 @@ class RayDriver:
         auto_init.guard(before_call)
         self._gates.install(self._patches)
         self._patches.callback(driver.explain_deaths(self._recent_explanation))
-        storage_hint.install(self._patches)
+        program.join(self._cluster.env, self._patches)
         trial_dirs.install(self._patches)
         worker.import_if_present((*worker.TASK_IMPORTS, "pyarrow"))
 

@@ -1,8 +1,9 @@
-"""Between a node and the storage folder on the driver. A connection carries one request.
+"""Between a node and the process that serves a program's files. A connection carries one request.
 
 A request is answered by pages of `Entries`, and then by `Done` or `Failed`. After `Done`, a `Download` goes on with
 `ReadRange` messages, each answered by exactly those raw bytes. An `Upload` goes on with raw steps, each a header
 and as many bytes as that names. SYNC and COMMIT are answered by `Done`, and any step may be answered by `Failed`.
+`Locate` is answered by `Located` or `Failed`. The node says `Done` when it has looked, and then gets `Done`.
 """
 
 import struct
@@ -23,11 +24,26 @@ class UploadStep(IntEnum):
 
 @immutable
 class Endpoint(Message):
-    """How a node reaches the folder."""
+    """How a node reaches a server of files."""
 
     hosts: list[str]  # best first
     port: int
     secret: str = field(repr=False)
+    working_dir: str = "/"  # the driver's
+    port_range: tuple[int, int] | None = None  # for a task or a client that serves files of its own
+
+
+@immutable
+class Stamp:
+    """Tells a file from its copies on other hosts."""
+
+    path: str
+    boot_id: str
+    device: int
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
 
 
 @immutable
@@ -104,6 +120,30 @@ class Upload(Message):
 
 
 @immutable
+class Locate(Message):
+    """Asks which grant covers a path, and how to tell whether the node shares it."""
+
+    path: str
+    writable: bool
+
+
+@immutable
+class Located(Message):
+    root: str
+    is_dir: bool
+    witness: Stamp | None  # a file in it; None if the root does not exist
+    is_probe: bool  # the witness was made for this request
+
+
+@immutable
+class Grant(Message):
+    """Lets the nodes reach these paths. It is accepted only on the server's Unix socket."""
+
+    paths: list[str]
+    writable: bool
+
+
+@immutable
 class Entries(Message):
     entries: list[Entry]
 
@@ -123,5 +163,5 @@ class Failed(Message):
 
 
 Operation = Stat | ListDir | CreateDir | DeleteDir | EmptyDir | DeleteFile | Move | Copy
-StorageRequest = Operation | Download | Upload
-StorageReply = Entries | Done | Failed
+StorageRequest = Operation | Download | Upload | Locate
+StorageReply = Entries | Located | Done | Failed

@@ -1,1 +1,1 @@
-"""The file system for checkpoints and results: a folder on the driver, or a store that a URI names."""
+"""Gives the nodes the files that a program names: plain paths in Ray's libraries, and the folder of `ctx.storage`."""

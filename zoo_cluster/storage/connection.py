@@ -1,4 +1,4 @@
-"""One authenticated connection to the storage folder, which carries messages and raw bytes in turn."""
+"""One authenticated connection to a server of files, which carries messages and raw bytes in turn."""
 
 import select
 import socket
@@ -40,7 +40,7 @@ class Connection:
         while len(buffer):
             count = self.socket.recv_into(buffer, 0, socket.MSG_WAITALL)
             if not count:
-                raise ConnectionError("the connection to the storage folder ended in the middle of a file")
+                raise ConnectionError("the connection ended in the middle of a file")
             buffer = buffer[count:]
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The storage folder as the driver's host sees it. Every path that a node names is checked here."""
+"""Files as their own host sees them. Every path that a node names is checked here."""
 
 import errno
 import io
@@ -6,26 +6,39 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 
-from ..protocol.storage import Copy, CreateDir, DeleteDir, DeleteFile, EmptyDir, Entry, ListDir, Move, Operation, Stat
-from .staged_file import StagedFile, explaining_full_disk, remove_abandoned
+from ..protocol.storage import (
+    Copy,
+    CreateDir,
+    DeleteDir,
+    DeleteFile,
+    EmptyDir,
+    Entry,
+    ListDir,
+    Located,
+    Move,
+    Operation,
+    Stat,
+)
+from . import disks
+from .grants import Grants
+from .staged_file import HIDDEN_PREFIX, StagedFile, explaining_full_disk, hidden_path, remove_if_abandoned
 
-STAGING_DIR = ".zoo_cluster-staging"
 COPY_BYTES = 4 * 2**20
 
 
 class Folder:
-    """Carries out operations on absolute paths under `root`, and refuses all others with PermissionError."""
+    """Carries out operations on absolute paths. With `grants`, it refuses all others with PermissionError."""
 
-    def __init__(self, root: str) -> None:
-        self.root = root
-        self._staging_dir = os.path.join(root, STAGING_DIR)
+    def __init__(self, grants: Grants | None) -> None:
+        self._grants = grants
 
-    def prepare(self) -> None:
-        """Makes the folder, and proves that it can be written to."""
-        StagedFile(self.root, self._staging_dir).discard()
-        remove_abandoned(self._staging_dir)
+    def prepare(self, path: str) -> None:
+        """Makes a folder, and proves that it can be written to."""
+        self.run(CreateDir(path, recursive=True))
+        StagedFile(os.path.join(path, "probe")).discard()
+        self.run(ListDir(path, recursive=False))  # for what killed processes have left
 
     def run(self, operation: Operation) -> list[Entry]:
         match operation:
@@ -36,41 +49,49 @@ class Folder:
             case CreateDir(path, recursive):
                 self._create_dir(self._confine(path), recursive)
             case DeleteDir(path):
-                shutil.rmtree(self._confine_below_root(path))
+                shutil.rmtree(self._confine_removal(path))
             case EmptyDir(path):
                 self._empty_dir(self._confine(path))
             case DeleteFile(path):
                 os.unlink(self._confine(path))
             case Move(source, target):
-                os.replace(self._confine_below_root(source), self._confine_below_root(target))
+                os.replace(self._confine_removal(source), self._confine_removal(target))
             case Copy(source, target):
-                self._stage_copy(source, self._confine_new_file(target)).commit()
+                self._copy(source, target)
         return []
 
     def open_reader(self, path: str) -> io.FileIO:
-        return io.FileIO(self._confine(path))
+        return io.FileIO(self._confine(path, writable=False))
 
     def open_writer(self, path: str, append: bool) -> StagedFile:
-        path = self._confine_new_file(path)
-        if append and os.path.exists(path):
-            return self._stage_copy(path, path)
-        return StagedFile(path, self._staging_dir)
+        return StagedFile(self._confine_new_file(path), append)
 
-    def _confine(self, path: str) -> str:
-        """Returns the path without `..`, if it leads into the folder even when its links are followed."""
+    @contextmanager
+    def locating(self, path: str, writable: bool) -> Iterator[Located]:
+        """Gives the grant that covers the path, with a witness that stays until the block ends."""
+        assert self._grants is not None
+        root = self._grants.root_of(self._confine(path, writable), writable)
+        assert root is not None
+        is_dir = os.path.isdir(root)
+        with ExitStack() as undo:
+            probe = _make_probe(root, undo) if writable and is_dir else None
+            witness = None
+            with suppress(FileNotFoundError, NotADirectoryError):
+                witness = disks.stamp_of(probe or _first_file(root))
+            yield Located(root, is_dir, witness, is_probe=probe is not None)
+
+    def _confine(self, path: str, writable: bool = True) -> str:
+        """Returns the path without `..`, if it may be used so."""
         if "\0" in path:
             raise OSError(errno.EINVAL, "A path cannot hold a null byte", path)
         normal = os.path.normpath(path)
-        if not os.path.isabs(normal) or not _is_within(normal, self.root):
-            reason = f"This path is outside the storage folder {self.root}. See the setting `storage`"
-            raise PermissionError(errno.EACCES, reason, path)
-        if _is_within(normal, self._staging_dir):
-            raise PermissionError(errno.EACCES, "This path is kept for files that are being written", path)
+        if self._grants is not None:
+            self._grants.check(normal, writable)
         return normal
 
-    def _confine_below_root(self, path: str) -> str:
+    def _confine_removal(self, path: str) -> str:
         path = self._confine(path)
-        if os.path.realpath(path) == os.path.realpath(self.root):
+        if self._grants is not None and self._grants.is_storage_folder(path):
             raise PermissionError(errno.EACCES, "The storage folder itself cannot be moved or deleted", path)
         return path
 
@@ -86,20 +107,27 @@ class Folder:
     def _stat(self, paths: list[str]) -> Iterator[Entry]:
         for path in paths:
             with suppress(FileNotFoundError, NotADirectoryError):
-                yield entry_of(path, os.stat(self._confine(path)))
+                yield entry_of(path, os.stat(self._confine(path, writable=False)))
 
     def _list(self, path: str, recursive: bool) -> Iterator[Entry]:
-        for name in sorted(os.listdir(self._confine(path))):
+        for name in sorted(os.listdir(self._confine(path, writable=False))):
             child = os.path.join(path, name)
-            # Left out: the staging folder, links that lead outside or nowhere, and what is deleted meanwhile.
-            try:
-                entry = entry_of(child, os.stat(self._confine(child)))
-            except (PermissionError, FileNotFoundError):
+            if name.startswith(HIDDEN_PREFIX):
+                if self._allows(child, writable=True):
+                    remove_if_abandoned(child)
                 continue
-            yield entry
-            if recursive and entry.is_dir and not os.path.islink(child):
-                with suppress(FileNotFoundError):
+            # Left out: links that lead out of the grants, in a circle or nowhere, and what is deleted meanwhile.
+            is_link = os.path.islink(child)
+            if is_link and not (os.path.exists(child) and self._allows(child, writable=False)):
+                continue
+            with suppress(FileNotFoundError):
+                entry = entry_of(child, os.stat(child))
+                yield entry
+                if recursive and entry.is_dir and not (is_link and disks.is_within(path, child)):
                     yield from self._list(child, recursive)
+
+    def _allows(self, path: str, writable: bool) -> bool:
+        return self._grants is None or self._grants.root_of(os.path.normpath(path), writable) is not None
 
     def _create_dir(self, path: str, recursive: bool) -> None:
         if not recursive and not os.path.isdir(os.path.dirname(path)):
@@ -109,29 +137,48 @@ class Folder:
 
     def _empty_dir(self, path: str) -> None:
         for child in list(os.scandir(path)):
-            if child.name == STAGING_DIR:
+            if child.name.startswith(HIDDEN_PREFIX):
                 continue
             if child.is_dir(follow_symlinks=False):
                 shutil.rmtree(child.path)
             else:
                 os.unlink(child.path)
 
-    def _stage_copy(self, source: str, target: str) -> StagedFile:
+    def _copy(self, source: str, target: str) -> None:
         with self.open_reader(source) as reader:
-            staged = StagedFile(target, self._staging_dir)
+            staged = self.open_writer(target, append=False)
             try:
                 while chunk := reader.read(COPY_BYTES):
                     staged.write(chunk)
-            except BaseException:
+                staged.commit()
+            finally:
                 staged.discard()
-                raise
-        return staged
 
 
 def entry_of(path: str, status: os.stat_result) -> Entry:
     return Entry(path, stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime_ns)
 
 
-def _is_within(path: str, folder: str) -> bool:
-    real_folder = os.path.realpath(folder)
-    return os.path.commonpath([os.path.realpath(path), real_folder]) == real_folder
+def _make_probe(folder: str, undo: ExitStack) -> str | None:
+    path = hidden_path(folder)
+    try:
+        open(path, "x").close()
+    except OSError:  # the folder is full or read-only, which the write itself will say
+        return None
+    undo.callback(_remove_probe, path)
+    return path
+
+
+def _remove_probe(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def _first_file(root: str) -> str:
+    """A mounted bucket makes up the times of a folder, and keeps those of a file. Without any file it is the root."""
+    for folder, _, names in os.walk(root):
+        for name in names:
+            path = os.path.join(folder, name)
+            if not name.startswith(HIDDEN_PREFIX) and not os.path.islink(path):
+                return path
+    return root

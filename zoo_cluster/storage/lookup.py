@@ -3,7 +3,7 @@
 import os
 
 from ..model.errors import ClusterError
-from . import location, node_environment
+from . import location, node_environment, program
 from .folder import Folder
 from .location import Storage
 from .store_check import StoreCheck
@@ -21,7 +21,8 @@ def get_storage() -> Storage:
     if location.is_uri(where):
         StoreCheck(where).check_new_nodes()
     else:
-        Folder(where).prepare()
+        program.offer([where], writable=True)
+        Folder(None).prepare(where)
     return location.open_storage(where)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 
 from ..protocol import codec
 from ..protocol.storage import Endpoint
@@ -11,9 +12,7 @@ ENDPOINT = "ZOO_CLUSTER_STORAGE_ENDPOINT"
 NAMES = (LOCATION, ENDPOINT)
 
 
-def variables(location: str, endpoint: Endpoint | None) -> dict[str, str]:
-    if endpoint is None:
-        return {LOCATION: location}
+def variables(location: str, endpoint: Endpoint) -> dict[str, str]:
     return {LOCATION: location, ENDPOINT: json.dumps(codec.encode(endpoint))}
 
 
@@ -21,9 +20,9 @@ def read_location() -> str | None:
     return os.environ.get(LOCATION)
 
 
-def read_endpoint() -> Endpoint | None:
-    """Returns None unless this process runs on a node of a cluster whose storage is a folder."""
-    if ENDPOINT not in os.environ:
+def read_endpoint(environment: Mapping[str, str] = os.environ) -> Endpoint | None:
+    """Returns None unless these are the variables of a node, or of a client that brings one."""
+    if ENDPOINT not in environment:
         return None
-    endpoint: Endpoint = codec.decode(Endpoint, json.loads(os.environ[ENDPOINT]))
+    endpoint: Endpoint = codec.decode(Endpoint, json.loads(environment[ENDPOINT]))
     return endpoint

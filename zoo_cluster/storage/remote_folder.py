@@ -1,8 +1,9 @@
-"""The storage folder as a node sees it: the calls of a Folder, each over a connection to the driver."""
+"""A program's files as a node sees them: the calls of a Folder, each over a connection to their server."""
 
 import io
 import os
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from ..protocol.storage import (
@@ -13,6 +14,8 @@ from ..protocol.storage import (
     Entries,
     Entry,
     Failed,
+    Locate,
+    Located,
     Operation,
     ReadRange,
     StorageReply,
@@ -45,6 +48,17 @@ class RemoteFolder:
         connection, _ = self._request(Upload(path, append))
         return RemoteWriter(connection)
 
+    @contextmanager
+    def locating(self, path: str, writable: bool) -> Iterator[Located]:
+        with closing(self._connect()) as connection:
+            connection.send(Locate(path, writable))
+            reply = connection.receive(Located | Failed)
+            if isinstance(reply, Failed):
+                raise OSError(reply.errno, reply.reason, reply.path)
+            yield reply
+            connection.send(Done())
+            _receive_result(connection)
+
     def _request(self, request: StorageRequest) -> tuple[Connection, list[Entry]]:
         connection = self._connect()
         try:
@@ -67,7 +81,7 @@ class RemoteFolder:
                 endpoint.hosts, endpoint.port, endpoint.secret, CONNECT_TIMEOUT_S, SILENCE_LIMIT_S
             )
         except OSError as error:
-            message = f"The storage folder on the driver cannot be reached: {error}. {network.FIREWALL}"
+            message = f"The process that serves this path cannot be reached: {error}. {network.FIREWALL}"
             raise ConnectionError(message) from None
         return Connection(channel)
 

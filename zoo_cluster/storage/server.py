@@ -1,4 +1,4 @@
-"""Serves the storage folder to the nodes that know its secret."""
+"""Serves granted paths to the nodes that know its secret, on threads of the process that holds the grants."""
 
 import errno
 import os
@@ -13,6 +13,7 @@ from ..protocol.storage import (
     Entries,
     Entry,
     Failed,
+    Locate,
     ReadRange,
     StorageRequest,
     Upload,
@@ -54,6 +55,11 @@ class StorageServer:
                     self._download(connection, path)
                 case Upload(path, append):
                     self._upload(connection, path, append)
+                case Locate(path, writable):
+                    with self._folder.locating(path, writable) as located:
+                        connection.send(located)
+                        connection.receive(Done)
+                    connection.send(Done())
                 case operation:
                     _succeed(connection, self._folder.run(operation))
         except OSError as error:

@@ -1,12 +1,14 @@
 """The storage of one cluster, in the process that owns the cluster."""
 
+import os
 import socket
-import warnings
 from collections.abc import Callable
+from functools import partial
 
 from ..model.errors import ConfigError
 from ..protocol.storage import Endpoint
-from . import location, node_environment
+from ..system.threaded_server import ThreadedServer
+from . import grants, location, node_environment
 from .folder import Folder
 from .location import Storage
 from .server import StorageServer
@@ -14,28 +16,36 @@ from .store_check import StoreCheck
 
 
 class StorageService:
-    """Serves the driver's folder while the cluster runs, and hands out the Storage. An unused one touches no file."""
+    """Serves the driver's files while the cluster runs, and hands out the Storage. An unused one touches no file."""
 
     def __init__(self, setting: str | None, driver_is_in_cluster: bool) -> None:
         self._location = location.resolve(setting)
-        self._driver_is_in_cluster = driver_is_in_cluster
+        storage_folder = None if location.is_uri(self._location) else self._location
+        self._grants = grants.Grants(storage_folder, driver_is_in_cluster)
         self._store_check = StoreCheck(self._location)
-        self._server: StorageServer | None = None
+        self._servers: list[StorageServer | ThreadedServer] = []
 
-    def listen(self, open_port: Callable[[], socket.socket], driver_hosts: list[str], secret: str) -> dict[str, str]:
-        """Opens the folder's port, and returns the environment variables for the nodes. A URI needs no port."""
-        if location.is_uri(self._location):
-            return node_environment.variables(self._location, None)
-        self._server = StorageServer(Folder(self._location), open_port(), secret)
-        return node_environment.variables(self._location, Endpoint(driver_hosts, self._server.port, secret))
+    def listen(
+        self,
+        open_port: Callable[[], socket.socket],
+        driver_hosts: list[str],
+        secret: str,
+        port_range: tuple[int, int] | None = None,
+    ) -> dict[str, str]:
+        """Opens the port, and returns the environment variables for the nodes."""
+        server = StorageServer(Folder(self._grants), open_port(), secret)
+        answer = partial(grants.answer, self._grants, secret)
+        self._servers = [server, ThreadedServer(grants.open_listener(secret), answer, "zoo_cluster-grants")]
+        endpoint = Endpoint(driver_hosts, server.port, secret, os.getcwd(), port_range)
+        return node_environment.variables(self._location, endpoint)
 
     def start(self) -> None:
-        if self._server is not None:
-            self._server.start()
+        for server in self._servers:
+            server.start()
 
     def close(self) -> None:
-        if self._server is not None:
-            self._server.close()
+        for server in self._servers:
+            server.close()
 
     def open(self, nodes_are_up: bool) -> Storage:
         storage = location.open_storage(self._location)
@@ -47,14 +57,8 @@ class StorageService:
 
     def _prepare_folder(self) -> None:
         try:
-            Folder(self._location).prepare()
+            Folder(self._grants).prepare(self._location)
         except OSError as error:
             raise ConfigError(
                 f"storage: the driver cannot write to {self._location} ({error}). Set it to another folder or a URI."
             ) from None
-        if self._driver_is_in_cluster:
-            warnings.warn(
-                f"In cluster deploy mode the driver's folder {self._location} vanishes with the application, unless "
-                "it is a mounted volume. Set `storage` to a URI such as s3://... or hdfs://... to keep the results.",
-                stacklevel=4,
-            )

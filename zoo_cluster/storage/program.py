@@ -1,0 +1,102 @@
+"""This process as a program that names paths: who serves them to the nodes.
+
+A program on the driver's host has the driver serve them, so they outlive it. A task, or a client on another host, has
+files that the driver cannot see. It serves those itself, from the first that it names until it ends.
+"""
+
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from ..adapters.ray import file_apis
+from ..protocol.storage import Endpoint
+from ..system import network
+from . import grants, node_environment
+from .folder import Folder
+from .server import StorageServer
+
+Address = tuple[str, int]
+
+_driver: Endpoint | None = None  # while this process uses a cluster
+_own_server: "_OwnServer | None" = None
+_lock = threading.Lock()
+
+
+class _OwnServer:
+    def __init__(self, driver: Endpoint) -> None:
+        import ray
+
+        ip = ray.util.get_node_ip_address()
+        ports = network.Ports(driver.port_range)
+        try:
+            listener = ports.listen(ip)
+        finally:
+            ports.release()
+        self.grants = grants.Grants()
+        self.server = StorageServer(Folder(self.grants), listener, driver.secret)
+        self.server.start()
+        self.address = (ip, self.server.port)
+        self.pid = os.getpid()
+
+
+def join(node_variables: Mapping[str, str], undo: ExitStack) -> None:
+    """Has Ray's libraries resolve plain paths for the cluster with these variables, until `undo` is closed."""
+    global _driver
+    _driver = node_environment.read_endpoint(node_variables)
+    undo.callback(_leave, _driver)
+    file_apis.install(f"{__package__}.plain_paths")
+
+
+def _leave(joined: Endpoint | None) -> None:
+    global _driver, _own_server
+    if _driver is not joined:  # the next cluster is here already
+        return
+    _driver = None
+    if _own_server is not None:
+        _own_server.server.close()
+        _own_server = None
+
+
+def driver() -> Endpoint | None:
+    """Returns the server of the cluster's driver, or None while this process has no cluster."""
+    return _driver or node_environment.read_endpoint()
+
+
+def is_beside_driver() -> bool:
+    """Whether this process takes the driver's files for its own. That includes any process without a cluster."""
+    return node_environment.read_location() is None
+
+
+def offer(paths: list[str], writable: bool) -> None:
+    """Has the driver serve these paths, if this is a program on its host."""
+    if _driver is not None and is_beside_driver():
+        with suppress(ConnectionRefusedError):  # the cluster has ended, which the next Ray call will say
+            grants.request(_driver, paths, writable)
+
+
+def serve(paths: list[str], writable: bool) -> Address:
+    """Serves these paths from this process."""
+    global _own_server
+    endpoint = driver()
+    assert endpoint is not None
+    with _lock:
+        if _own_server is None or _own_server.pid != os.getpid():
+            _own_server = _OwnServer(endpoint)
+    _own_server.grants.add(paths, writable)
+    return _own_server.address
+
+
+def server_to_ask(address: Address | None) -> Endpoint | None:
+    """Returns the way to the files that are served at this address, or by the driver. None means this host's disk."""
+    endpoint = driver()
+    if address is None:
+        if is_beside_driver():
+            return None
+        if endpoint is None:
+            raise OSError("This node has no way to the driver's files. Was its cluster started by an older release?")
+        return endpoint
+    if endpoint is None or (_own_server is not None and _own_server.address == address):
+        return None
+    return replace(endpoint, hosts=[address[0]], port=address[1])
