@@ -215,7 +215,7 @@ def test_tune_searches_on_both_hosts_and_its_best_checkpoint_outlives_the_cluste
     assert accuracy > 0.97
 
 
-def test_rllib_learns_with_runners_on_both_hosts_and_its_policy_outlives_the_cluster(ctx):
+def test_rllib_learns_with_runners_on_both_hosts_and_its_policy_outlives_the_cluster(ctx, tmp_path):
     from ray import tune
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.core.rl_module import RLModule
@@ -226,7 +226,7 @@ def test_rllib_learns_with_runners_on_both_hosts_and_its_policy_outlives_the_clu
     config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=3).debugging(seed=0)
     config = config.training(train_batch_size_per_learner=2000, num_epochs=6, lr=0.0003)
     config = config.callbacks(on_episode_end=note_host)
-    run_config = tune.RunConfig(stop={"training_iteration": 4}, **ctx.storage)
+    run_config = tune.RunConfig(stop={"training_iteration": 4}, storage_path=str(tmp_path / "plain"))
     (result,) = tune.Tuner("PPO", param_space=config, run_config=run_config).fit()
     assert_only_the_driver_sees(ctx)
     ctx.stop()

@@ -54,6 +54,22 @@ def test_spark_submit_runs_the_bootstrap_script_in_a_shipped_environment(submit,
     baseline.await_nothing_left(30)
 
 
+def test_in_cluster_mode_a_write_to_the_drivers_container_is_refused_at_once(submit, tmp_path):
+    job = f"""
+import pytest, ray.data
+from pyspark import SparkContext
+from zoo_cluster import RayContext
+with RayContext(SparkContext()) as ctx:
+    with pytest.raises(PermissionError, match="deleted with the Spark application"):
+        ray.data.range(1).write_parquet("out")
+with RayContext(SparkContext.getOrCreate(), storage={str(tmp_path / "lasting")!r}) as ctx:
+    ctx.storage.filesystem.open_output_stream("kept").close()
+"""
+    with submit(job, mode="cluster", spark__pyspark__driver__python=sys.executable) as program:
+        assert program.wait(300) == 0, yarn_client.container_logs(newest_application())[-5000:]
+    assert os.listdir(tmp_path / "lasting") == ["kept"]
+
+
 def test_files_and_hadoops_token_file_resolve_in_tasks(submit, tmp_path):
     (tmp_path / "table.txt").write_text("shipped")
     look = """

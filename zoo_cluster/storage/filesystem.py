@@ -60,7 +60,9 @@ class _Handler(FileSystemHandler):
 
     def _route(self) -> Route | None:
         endpoint = program.server_to_ask(self._address)
-        return endpoint and _route_of(tuple(endpoint.hosts), endpoint.port, endpoint.secret, self._key, self._writable)
+        if endpoint is None:
+            return None
+        return _route_of(tuple(endpoint.hosts), endpoint.port, endpoint.secret, self._key, self._writable)
 
     def _folder(self, *paths: str) -> Folder | RemoteFolder:
         route = self._route()
@@ -203,7 +205,7 @@ class PlainPathHandler(_Handler):
         return unpickle_paths, (PICKLE_VERSION, self._root, self._address, self._writable, self._key)
 
     def normalize_path(self, path: str) -> str:
-        return LocalFileSystem().normalize_path(path)  # type: ignore[no-any-return]
+        return LocalFileSystem().normalize_path(path)
 
     def _folder(self, *paths: str) -> Folder | RemoteFolder:
         """A link in a shared folder may lead to a file that only the program has."""

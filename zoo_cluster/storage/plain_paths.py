@@ -91,8 +91,8 @@ def check_unresolved_write(named: Any, folder: str, filesystem: Any) -> None:
     is_unresolved = type(filesystem) is pyarrow.fs.LocalFileSystem and _plain(named) is not None
     if is_unresolved and _is_task() and not os.path.isdir(folder):
         raise OSError(
-            f"{socket.gethostname()} does not share {folder} with the program, so the files would be lost. Connect with "
-            "zoo_cluster.attach(), or write to a URI, or use the path and file system of zoo_cluster.get_storage()."
+            f"{socket.gethostname()} does not share {folder} with the program, so the files would be lost. "
+            "Connect with zoo_cluster.attach(), or write to a URI or through zoo_cluster.get_storage().filesystem."
         )
 
 
