@@ -4,6 +4,8 @@ import os
 import pickle
 import shutil
 import socket
+import subprocess
+import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -14,6 +16,7 @@ import pytest
 from zoo_cluster import ConfigError
 from zoo_cluster.protocol.storage import CreateDir, DeleteDir, DeleteFile, Grant, ListDir, Move, Stat
 from zoo_cluster.storage import disks, node_environment, plain_paths, program
+from zoo_cluster.storage.filesystem import LocalOrServed
 from zoo_cluster.storage.remote_folder import RemoteFolder
 from zoo_cluster.storage.route import Route
 from zoo_cluster.storage.service import StorageService
@@ -128,6 +131,14 @@ def test_a_result_is_offered_to_the_next_cluster_when_it_is_sent_there(join, dat
             node.run(Stat([os.path.abspath(path)]))
         pickle.dumps(filesystem)
         node.run(Stat([os.path.abspath(path)]))
+
+
+def test_a_runs_file_system_opens_where_zoo_cluster_is_not_installed(join):
+    join()
+    stored = pickle.dumps(plain_paths.for_run("results")[1])
+    script = "import pickle, sys; sys.modules['zoo_cluster'] = None; print(pickle.load(sys.stdin.buffer).type_name)"
+    assert subprocess.check_output([sys.executable, "-c", script], input=stored) == b"local\n"
+    assert isinstance(pickle.loads(stored), LocalOrServed)
 
 
 def test_a_folder_that_yarn_deletes_is_refused_at_once_but_may_be_read(join, data, tmp_path, monkeypatch):

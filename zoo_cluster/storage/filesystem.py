@@ -261,7 +261,7 @@ class LocalOrServed(LocalFileSystem):
             program.offer([root], writable)
         if program.is_beside_driver() and not _in_spark_task():
             folder_id = _folder_id(root)
-        return unpickle_folder, (PICKLE_VERSION, root, address, writable, folder_id)
+        return _pickle_of_folder(root, address, writable, folder_id)
 
     def open_append_stream(self, path: str, *arguments: Any, **keywords: Any) -> pyarrow.NativeFile:
         return ServedFolder(*self._details).open_append_stream(path, *arguments, **keywords)
@@ -275,7 +275,7 @@ class ServedFolder(PyFileSystem):
         self._details = (root, address, writable, folder_id)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unpickle_folder, (PICKLE_VERSION, *self._details)
+        return _pickle_of_folder(*self._details)
 
 
 def open_folder(root: str, address: Address | None, writable: bool, folder_id: FolderId | None = None) -> Any:
@@ -285,6 +285,16 @@ def open_folder(root: str, address: Address | None, writable: bool, folder_id: F
     except OSError:  # its first use raises that again, where an unpickler would hide it
         return served
     return LocalOrServed(root, address, writable, folder_id) if is_at_hand else served
+
+
+def _pickle_of_folder(*details: Any) -> tuple[Any, ...]:
+    """A run with a plain path must open with Ray alone, as on a laptop. A pickle that names our function would not."""
+    opener = (
+        f"__import__('{__name__}', fromlist=['*']).unpickle_folder(*details)"
+        " if __import__('importlib.util').util.find_spec('zoo_cluster')"
+        " else __import__('pyarrow.fs').fs.LocalFileSystem()"
+    )
+    return eval, (opener, {"details": (PICKLE_VERSION, *details)})
 
 
 def unpickle_folder(version: int, *details: Any) -> Any:

@@ -20,6 +20,7 @@ from .server import StorageServer
 Address = tuple[str, int]
 
 _driver: Endpoint | None = None  # while this process uses a cluster
+_offered: set[tuple[str, bool]] = set()  # Tune pickles its folder again for every trial
 _own_server: "_OwnServer | None" = None
 _lock = threading.Lock()
 
@@ -45,6 +46,7 @@ def join(node_variables: Mapping[str, str], undo: ExitStack) -> None:
     """Has Ray's libraries resolve plain paths for the cluster with these variables, until `undo` is closed."""
     global _driver
     _driver = node_environment.read_endpoint(node_variables)
+    _offered.clear()
     undo.callback(_leave, _driver)
     file_apis.install(f"{__package__}.plain_paths")
 
@@ -71,9 +73,13 @@ def is_beside_driver() -> bool:
 
 def offer(paths: list[str], writable: bool) -> None:
     """Has the driver serve these paths, if this is a program on its host."""
-    if _driver is not None and is_beside_driver():
+    if _driver is None or not is_beside_driver():
+        return
+    new_paths = [path for path in paths if (path, writable) not in _offered]
+    if new_paths:
         with suppress(ConnectionRefusedError):  # the cluster has ended, which the next Ray call will say
-            grants.request(_driver, paths, writable)
+            grants.request(_driver, new_paths, writable)
+        _offered.update((path, writable) for path in new_paths)
 
 
 def serve(paths: list[str], writable: bool) -> Address:

@@ -46,6 +46,8 @@ class _Lazy:
         self._name = name
 
     def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):  # pickle and copy look for these
+            raise AttributeError(attribute)
         return getattr(import_module(self._name), attribute)
 
 
@@ -162,7 +164,8 @@ def _wrap_table_readers(resolver: Any, data: ModuleType) -> None:
             _resolve(resolve, "path", "filesystem", arguments)
 
     if patches.has("ray.data:read_delta(filesystem)"):
-        _edit_arguments(data, "read_delta", edit)
+        _edit_arguments(data.read_api, "read_delta", edit)
+        vars(data)["read_delta"] = data.read_api.read_delta
 
 
 def _wrap_data_checkpoints(resolver: Any, module: ModuleType) -> None:
