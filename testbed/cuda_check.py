@@ -111,7 +111,7 @@ def check_workers():
 def main():
     listener = socket.create_server(("127.0.0.1", 0))
     ray_version = versions.ray_version()
-    token = auth.choose_token(ray_version, {})
+    token = auth.choose_token({})
     port = listener.getsockname()[1]
     spec = ClusterSpec("cuda", ["127.0.0.1"], port, secrets.token_hex(32), token=token, ray_version=ray_version)
     if PRELOAD:

@@ -88,9 +88,8 @@ def test_only_work_that_can_never_run_is_reported(start, capfd):
         ray.util.placement_group([{"CPU": 1}] * 2, strategy="STRICT_PACK"),
     ]
     shapes = ["actor needs {CPU: 2}", "actor needs {GPU: 1}", "group needs 3 x {CPU: 1}", "group needs 1 x {CPU: 2}"]
-    if not ray.__version__.startswith("2.47."):  # it does not report a node's labels
-        never.append(nothing.options(label_selector={"zone": "moon"}).remote())
-        shapes.append("needs {CPU: 1} where zone is moon")
+    never.append(nothing.options(label_selector={"zone": "moon"}).remote())
+    shapes.append("needs {CPU: 1} where zone is moon")
     printed = []
 
     def all_are_printed():

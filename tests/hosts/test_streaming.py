@@ -98,7 +98,7 @@ def test_a_model_loads_once_per_actor_and_its_plan_lives_until_stop(spark, start
 
 
 def living_actors(ctx):
-    """Returns the host and pid of each. It asks Ray, because on Ray 2.47 `actors` finds none by its title."""
+    """Returns the host and pid of each."""
     hosts = {node.ray_node_id: node.host for node in ctx.status().nodes}
     rows = [row for row in ray._private.state.actors().values() if "MapBatches" in row["ActorClassName"]]
     return [(hosts[row["Address"]["NodeID"]], row["Pid"]) for row in rows if row["State"] == "ALIVE"]

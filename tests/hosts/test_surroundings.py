@@ -13,15 +13,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-import ray
 from support import lab, need, wait_for, work
 from support.drivers import Program, driver
 
-from zoo_cluster.adapters import versions
 from zoo_cluster.process import ProcessMonitor, session_execute
 
 slow = pytest.mark.slow
-tokens = pytest.mark.skipif(versions.minor(ray.__version__) < versions.TOKENS_SINCE, reason="this Ray has no tokens")
 LONG = f"{os.environ.get('LAB_LOGS')}/{'a long folder ' * 9}x"
 WORKS = """
 from support import work
@@ -47,7 +44,6 @@ def test_garbage_and_silence_on_the_drivers_port_do_no_harm(start):
     assert not work.messages(ctx, "error")
 
 
-@tokens
 def test_a_client_without_the_token_is_refused(start):
     ctx = start()
     script = (
@@ -66,7 +62,6 @@ def test_a_client_without_the_token_is_refused(start):
 
 
 @slow
-@tokens
 @pytest.mark.spark(spark__ui__enabled="true")
 def test_no_secret_shows_anywhere_and_folders_are_private(sc, start, baseline, tmp_path, capfd):
     ctx = start(slots="reserve", log_dir=tmp_path, verbose=True, env={"KEY": "the-users-secret"})

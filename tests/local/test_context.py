@@ -2,7 +2,6 @@ import gc
 import os
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -13,12 +12,10 @@ from support import apps, lab, wait_for, work
 from support.drivers import driver
 
 from zoo_cluster import ClusterError, ConfigError, RayContext, StartupError, init_spark_on_local
-from zoo_cluster.adapters import versions
 from zoo_cluster.process import pids_from_gpid
 from zoo_cluster.utils import is_local
 
 slow = pytest.mark.slow
-HAS_TOKENS = versions.minor(ray.__version__) >= versions.TOKENS_SINCE
 
 
 @pytest.mark.corner
@@ -93,7 +90,6 @@ def test_init_and_stop_from_several_threads_and_after_a_failure(sc, baseline):
     assert {name for name in os.environ if name.startswith("RAY_")} <= set(environment)
 
 
-@pytest.mark.skipif(not HAS_TOKENS, reason="this Ray has no tokens")
 def test_a_users_token_is_adopted_and_disabling_is_honoured(start, monkeypatch, tmp_path):
     (tmp_path / "token").write_text("the-users-own-token\r\n")
     monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(tmp_path / "token"))
@@ -104,15 +100,6 @@ def test_a_users_token_is_adopted_and_disabling_is_honoured(start, monkeypatch, 
     with pytest.warns(UserWarning, match="turns Ray's authentication off"):
         ctx = start()
     assert (ctx.token, work.on_every_node(ctx, lambda: os.environ["RAY_AUTH_MODE"])) == (None, ["disabled"])
-
-
-def test_a_ray_without_tokens_warns_once(monkeypatch):
-    from zoo_cluster.adapters.ray import auth
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert [auth.choose_token("2.48.9", {}) for _ in range(2)] == [None, None]
-    assert ["no token authentication" in str(each.message) for each in caught] == [True]
 
 
 def test_a_bad_hook_or_config_edit_is_an_event_and_a_good_edit_takes_effect(start, tmp_path):

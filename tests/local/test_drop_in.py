@@ -57,10 +57,7 @@ def test_a_plain_ray_init_and_the_client_address_connect(sc, baseline):
         assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).endswith("42\n")
         endless = ray.remote(resources={"never": 1})(lambda: None).remote()
         lab.daemon(RayContext.get().status().nodes[-1], "gcs_server").kill()
-        raylet_may_go_too = ray.__version__.startswith("2.47.")
-        with pytest.raises(
-            (HeadLostError, ray.exceptions.LocalRayletDiedError) if raylet_may_go_too else HeadLostError
-        ):
+        with pytest.raises(HeadLostError):
             ray.get(endless)
         assert RayContext.get().wait_for_nodes(2, 60).address == ray.init().address_info["gcs_address"]
     finally:

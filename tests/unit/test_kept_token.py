@@ -4,10 +4,6 @@ import os
 import subprocess
 import sys
 
-import pytest
-
-from zoo_cluster.adapters.ray import patches
-
 PROGRAM = """
 import os, sys, threading, ray
 from zoo_cluster import ClusterError
@@ -36,8 +32,6 @@ print(has_token())
 
 
 def test_the_token_outlives_the_cluster_until_the_next_init_if_a_call_is_left_behind(tmp_path):
-    if patches.KEEP_TOKEN.missing():
-        pytest.skip("this Ray has no tokens")
     env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
     env |= {"HOME": str(tmp_path), "RAY_AUTH_MODE": "disabled"}
     printed = subprocess.check_output([sys.executable, "-c", PROGRAM], env=env, text=True, timeout=60)

@@ -1,7 +1,6 @@
 """How the cluster is fitted to its application and its hosts."""
 
 import random
-from contextlib import nullcontext
 
 import pytest
 
@@ -9,10 +8,8 @@ from zoo_cluster import StartupError
 from zoo_cluster.adapters import versions
 from zoo_cluster.adapters.spark import conf as spark_conf
 from zoo_cluster.adapters.spark import executor as spark_executor
-from zoo_cluster.agent import preflight
 from zoo_cluster.model import settings
 from zoo_cluster.model.allocation import Allocation
-from zoo_cluster.model.specs import ClusterSpec
 from zoo_cluster.model.units import GIB, MIB
 from zoo_cluster.policy import capacity, outliers, sizing
 from zoo_cluster.system import host
@@ -136,12 +133,3 @@ def test_versions_outside_the_range_get_a_message():
 
 def test_only_much_slower_nodes_are_outliers():
     assert list(outliers.outliers({0: {"cpu": 100}, 1: {"cpu": 70}, 2: {"cpu": 20}, 3: {"cpu": 110}})) == [2]
-
-
-@pytest.mark.parametrize("has_switch", [False, True], ids=["Ray 2.47", "Ray 2.54"])
-def test_another_patch_level_of_python_is_named_where_ray_would_refuse_it(monkeypatch, has_switch):
-    source = f"def check_version_info(): {versions.PYTHON_MATCH_VARIABLE * has_switch}"
-    monkeypatch.setattr(versions, "_ray_source", lambda path: source)
-    cluster = ClusterSpec("cluster", [], 0, "secret", python_version="3.11.99")
-    with nullcontext() if has_switch else pytest.raises(StartupError, match="and the driver's is 3.11.99"):
-        preflight._check_python(cluster)

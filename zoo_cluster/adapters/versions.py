@@ -8,10 +8,8 @@ import warnings
 
 from ..model.errors import ConfigError, StartupError
 
-SUPPORTED = {"Ray": ((2, 47), (2, 61)), "Spark": ((3, 5), (4, 3)), "Python": ((3, 10), (3, 13))}
-TOKENS_SINCE = (2, 52)  # the first Ray with token authentication
+SUPPORTED = {"Ray": ((2, 52), (2, 61)), "Spark": ((3, 5), (4, 3)), "Python": ((3, 10), (3, 13))}
 UNKNOWN_VERSION = "0.0"
-PYTHON_MATCH_VARIABLE = "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL"
 DASHBOARD_MODULES = ("aiohttp", "aiohttp_cors", "grpc", "prometheus_client")
 
 
@@ -24,16 +22,6 @@ def ray_version() -> str | None:
     if assignment is None:
         return UNKNOWN_VERSION
     return assignment[1]
-
-
-def python_version() -> str:
-    return sys.version.split()[0]
-
-
-def ray_ignores_python_patch_level() -> bool:
-    """Returns whether the installed Ray can be told to. One that has moved its check is new enough."""
-    source = _ray_source("_private/utils.py") or ""
-    return "def check_version_info" not in source or PYTHON_MATCH_VARIABLE in source
 
 
 def _ray_source(path: str) -> str | None:
@@ -63,7 +51,8 @@ def check(name: str, version: str) -> None:
     oldest, newest = SUPPORTED[name]
     supported = f"zoo_cluster supports {name} {oldest[0]}.{oldest[1]} to {newest[0]}.{newest[1]}"
     if minor(version) < oldest:
-        raise StartupError(f"{name} {version} is too old: {supported}. Upgrade it.")
+        risk = " Without token authentication, anyone who reaches its ports could run code as you." * (name == "Ray")
+        raise StartupError(f"{name} {version} is too old: {supported}.{risk} Upgrade it.")
     if is_newer_than_tested(name, version):
         warning = f"{name} {version} is untested: {supported}."
         if name == "Ray":
@@ -80,7 +69,7 @@ def check_driver(spark_version: str) -> str:
         raise StartupError(f"Ray is not installed for {sys.executable}. Run `pip install ray`.")
     check("Ray", version)
     check("Spark", spark_version)
-    check("Python", python_version())
+    check("Python", sys.version.split()[0])
     return version
 
 

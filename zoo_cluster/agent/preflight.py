@@ -25,7 +25,6 @@ THREADS_PER_CORE = 50
 def check(cluster: ClusterSpec, node: NodeSpec, node_dir: NodeDir) -> memory.Budget:
     """Returns the node's memory budget, and makes its folders. Raises StartupError with the cause and the remedy."""
     _check_ray(cluster.ray_version)
-    _check_python(cluster)
     budget = memory_budget(cluster, node)
     cores = max(1, node.cores)
     _check_address_space(budget.object_store)
@@ -61,16 +60,6 @@ def _check_ray(wanted: str) -> None:
         raise StartupError(f"Ray is not installed for its Python, {sys.executable}. {remedy}")
     if found != wanted:
         raise StartupError(f"its Ray is {found} and the driver's is {wanted}. {remedy}")
-
-
-def _check_python(cluster: ClusterSpec) -> None:
-    found = versions.python_version()
-    if cluster.python_version in ("", found) or versions.ray_ignores_python_patch_level():
-        return
-    raise StartupError(
-        f"its Python is {found} and the driver's is {cluster.python_version}, and Ray {cluster.ray_version} needs "
-        "them equal. Use the same Python on both, or Ray 2.54 or later, which lets the patch level differ."
-    )
 
 
 def _check_address_space(object_store: int) -> None:

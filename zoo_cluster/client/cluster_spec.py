@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..adapters import versions
 from ..adapters.ray import options
 from ..adapters.spark.application import Application
 from ..model.errors import ConfigError, StartupError
@@ -66,7 +65,6 @@ def build_cluster_spec(
         token=token,
         lease_ttl=settings.lease_ttl,
         ray_version=ray_version,
-        python_version=versions.python_version(),
         env=dict(settings.env),
         keep_env=keep_env,
         extra_params=options.validate(settings.extra_params),

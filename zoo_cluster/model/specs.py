@@ -58,7 +58,6 @@ class ClusterSpec:
     address_setting: str = "spark.driver.host"  # what to change if `driver_hosts` cannot be reached
     lease_ttl: float = 30
     ray_version: str = ""
-    python_version: str = ""
     env: dict[str, str] = field(default_factory=dict, repr=False)
     keep_env: list[str] = field(default_factory=list)  # variables of the Spark task that would otherwise be dropped
     extra_params: dict[str, Any] = field(default_factory=dict, repr=False)

@@ -8,23 +8,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...model.errors import ConfigError
-from .. import versions
 from . import call_gate, patches
 
 DEFAULT_TOKEN_PATH = "~/.ray/auth_token"
 TOKEN_BYTES = 32
-_RISK = "so anyone who can reach the cluster's ports can run code as you"
-_given_warnings: set[str] = set()
 
 
-def choose_token(ray_version: str, env: Mapping[str, str]) -> str | None:
+def choose_token(env: Mapping[str, str]) -> str | None:
     """Returns the user's own token, looked for where Ray looks, or else a new one. None means no authentication."""
     variables = {**os.environ, **env}
-    if versions.minor(ray_version) < versions.TOKENS_SINCE:
-        _warn_once(f"Ray {ray_version} has no token authentication, {_RISK}. Upgrade to Ray 2.52 or later.")
-        return None
     if variables.get("RAY_AUTH_MODE", "").strip().lower() == "disabled":
-        warnings.warn(f"RAY_AUTH_MODE=disabled turns Ray's authentication off, {_RISK}.", stacklevel=4)
+        risk = "anyone who can reach the cluster's ports can run code as you"
+        warnings.warn(f"RAY_AUTH_MODE=disabled turns Ray's authentication off, so {risk}.", stacklevel=4)
         return None
     token = variables.get("RAY_AUTH_TOKEN", "").strip()
     if not token:
@@ -44,12 +39,6 @@ def _read_token_file(named_path: str | None) -> str:
         if named_path:
             raise ConfigError(f"RAY_AUTH_TOKEN_PATH: cannot read {named_path} ({type(error).__name__})") from None
         return ""
-
-
-def _warn_once(text: str) -> None:
-    if text not in _given_warnings:
-        _given_warnings.add(text)
-        warnings.warn(text, stacklevel=5)
 
 
 class Environment:

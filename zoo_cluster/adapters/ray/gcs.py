@@ -191,7 +191,7 @@ def _node_state(node: Any, actors: NodeActors) -> RayNodeState:
     if actors.helpers:  # Ray calls their workers busy for as long as they live
         has_busy_workers = actors.others > 0
     working = bool(in_use) or has_busy_workers
-    labels = dict(getattr(node, "labels", {}))  # Ray 2.47 does not tell them
+    labels = dict(node.labels)
     return RayNodeState(idle_s=node.idle_duration_ms / 1000, working=working, total=total, free=free, labels=labels)
 
 

@@ -11,7 +11,6 @@ from ...model.parsers import LAST_PORT, suggestion
 from ...model.specs import ClusterSpec, NodeSpec
 from ...policy.memory import Budget
 from ...system import network
-from .. import versions
 
 Options = dict[str, Any]
 HEAD_ONLY = {"port", "include-dashboard", "dashboard-host", "dashboard-port", "ray-client-server-port", "system-config"}
@@ -183,7 +182,7 @@ def link_environment(lease: float) -> dict[str, str]:
     keepalive_timeout_ms = int((lease + 10) * 1000)
     return {
         "RAY_USAGE_STATS_ENABLED": "0",
-        versions.PYTHON_MATCH_VARIABLE: "minor",
+        "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor",
         "RAY_grpc_keepalive_timeout_ms": str(keepalive_timeout_ms),
         "RAY_grpc_client_keepalive_timeout_ms": str(keepalive_timeout_ms + _TIMEOUT_MARK_MS),
         "RAY_gcs_rpc_server_reconnect_timeout_s": str(_WEEK_S),  # at this timeout Ray ends the process

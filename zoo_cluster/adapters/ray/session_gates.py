@@ -125,10 +125,7 @@ class SessionGates:
         for name in ("core_worker", "gcs_client"):
             setattr(worker.Worker, name, _MissingClient(name, lambda: self._outage))
             undo.callback(delattr, worker.Worker, name)
-        state_check = "_connect_and_get_accessor"
-        if not hasattr(state.GlobalState, state_check):
-            state_check = "_check_connected"
-        for owner, name in ((worker.Worker, "check_connected"), (state.GlobalState, state_check)):
+        for owner, name in ((worker.Worker, "check_connected"), (state.GlobalState, "_connect_and_get_accessor")):
             undo.enter_context(replaced(owner, name, self._naming_the_outage(getattr(owner, name))))
 
         reset_kv = worker._internal_kv_reset

@@ -15,17 +15,14 @@ _SHARED_FLAGS = (
     "--cluster-id-hex",
     "--node-ip-address",
 )
-_GRPC_PORT_FLAGS = ("--grpc-port", "--dashboard-agent-port")  # older releases have the second
 _RAYLET_PORT_PLACEHOLDER = "RAY_NODE_MANAGER_PORT_PLACEHOLDER"
 
 
 def dashboard_agent(agent_command: list[str], raylet_port: int, http_port: int, grpc_port: int) -> list[str]:
     """Returns the script and its arguments for a full agent that exports no metrics."""
-    flags = flags_of(agent_command)
-    grpc_port_flag = next(name for name in _GRPC_PORT_FLAGS if name in flags)
     words = agent_command[_script_index(agent_command) :]
     argv = [word.replace(_RAYLET_PORT_PLACEHOLDER, str(raylet_port)) for word in words if word != "--minimal"]
-    return [*argv, f"--listen-port={http_port}", f"{grpc_port_flag}={grpc_port}", "--disable-metrics-collection"]
+    return [*argv, f"--listen-port={http_port}", f"--grpc-port={grpc_port}", "--disable-metrics-collection"]
 
 
 def api_server(agent_command: list[str], host: str, port: int) -> list[str]:
