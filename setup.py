@@ -16,7 +16,7 @@ setup(
     packages=find_packages(include=["zoo_cluster*"]),
     package_data={"zoo_cluster": ["py.typed"]},
     python_requires=">=3.10",
-    install_requires=["ray>=2.47", "pyspark>=3.5", "psutil", "cloudpickle", "javaproperties>=0.8"],
+    install_requires=["ray>=2.52", "pyspark>=3.5", "psutil", "cloudpickle", "javaproperties>=0.8"],
     extras_require={
         "data": DATA,
         "yarn": YARN,

@@ -71,7 +71,7 @@ class OwnedCluster:
         settings = sources.settings
         ray_version = check_driver(app, settings)
         share = driver_share(app, arguments.driver_cores, arguments.driver_gpus)
-        token = auth.choose_token(ray_version, settings.env)
+        token = auth.choose_token(settings.env)
         spec = build_cluster_spec(settings, app, ray_version, token, drop_in)
         log_folder = make_run_folder(settings.log_dir, spec.cluster_id) if settings.log_dir else None
         open_port = partial(open_driver_port, app, spec)

@@ -36,7 +36,7 @@ def can_run(work: Demand, node: RayNodeState) -> bool:
 
 
 def has_labels_for(work: Demand, node: RayNodeState) -> bool:
-    if not work.selectors or not node.labels:  # an old Ray does not tell a node's labels
+    if not work.selectors:
         return True
     return any(_satisfies(node, selector) for selector in work.selectors)
 
@@ -53,9 +53,7 @@ def is_in_placement_group(work: Demand) -> bool:
 def new_node_like(node: RayNodeState) -> RayNodeState:
     """Returns an empty node of the same kind, without all that belongs to this one alone."""
     total = {name: amount for name, amount in node.total.items() if not _is_particular(name)}
-    labels = dict(node.labels)
-    if labels:
-        labels[NODE_ID_LABEL] = ""
+    labels = node.labels | {NODE_ID_LABEL: ""}
     return replace(node, total=total, free=total, labels=labels)
 
 

@@ -14,7 +14,7 @@ class Footprint:
     proportional: int
 
 
-# Above what they took on Ray 2.47, 2.54 and 2.61. benchmarks/tools.py measures them.
+# Above what they took on Ray 2.54 and 2.61. benchmarks/tools.py measures them.
 API_SERVER = Footprint(resident=1150 * MIB, proportional=700 * MIB)
 DASHBOARD_AGENT = Footprint(resident=160 * MIB, proportional=100 * MIB)
 

@@ -126,7 +126,7 @@ EXPLAIN_OUTAGE = Patch(
     needs=(
         "ray._private.worker:Worker.check_connected",
         "ray._private.worker:_internal_kv_reset",
-        "ray._private.state:GlobalState._connect_and_get_accessor or ray._private.state:GlobalState._check_connected",
+        "ray._private.state:GlobalState._connect_and_get_accessor",
     ),
     without="while the head is rebuilt, some calls raise Ray's own errors instead of HeadLostError",
 )
@@ -159,13 +159,11 @@ REREAD_TOKEN = Patch(
     reason="Ray keeps the first token that it finds.",
     needs=("ray._raylet:AuthenticationTokenLoader.instance", "ray._raylet:AuthenticationTokenLoader.reset_cache"),
     without="a second cluster in this process needs the first one's token: set RAY_AUTH_TOKEN",
-    since=versions.TOKENS_SINCE,
 )
 KEEP_TOKEN = Patch(
     reason="Ray retries a call that waited for a lost GCS, even after the stop, and aborts if it then has no token.",
     needs=("ray._private.worker:ensure_token_if_auth_enabled",),
     without="after a lost head, Ray may end this process when the cluster has stopped",
-    since=versions.TOKENS_SINCE,
 )
 DETACH_AT_SHUTDOWN = Patch(
     reason="An attached client must end its node, and stay away from the next head, once it has left Ray.",

@@ -1,6 +1,6 @@
 """Keeps the working folders of Tune's trials inside their node's folder.
 
-Older releases, such as 2.47, make them at the driver's session path, which on another host nobody would remove.
+Older releases, such as 2.52, make them at the driver's session path, which on another host nobody would remove.
 Newer ones have no `_noop_logger_creator`, and need no patch.
 """
 
