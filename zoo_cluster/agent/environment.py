@@ -18,4 +18,5 @@ def node_environment(cluster: ClusterSpec, node: NodeSpec) -> dict[str, str]:
         env |= ray_options.group_environment(node, env)
     if node.gpus is not None:
         env["CUDA_VISIBLE_DEVICES"] = executor.visible_devices(node.gpus)
+    env |= ray_options.NO_USAGE_REPORT  # an image or a shell may have turned it on for some other Ray
     return ray_options.with_worker_preload(env) | ray_options.auth_environment(cluster.token)

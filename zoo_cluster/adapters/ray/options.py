@@ -19,6 +19,8 @@ AS_SETTINGS = {"temp-dir": "temp_dir", "port": "redis_port", "include-dashboard"
 # Options that the user may not give, each with the setting to use instead.
 OWNED = {"head": "head", "address": "head", "block": None, "node-ip-address": None, "temp-dir": None}
 UV_RUN_SWITCH = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+# With statistics off, Ray's API server still posts a report that says so. Without a URL that fails before it connects.
+NO_USAGE_REPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 _JSON_OPTIONS = ("resources", "system-config")
 _TRUE_FLAG_VALUES = ("true", "yes", "on", "1", "", "none")
 _DAEMON_PORTS = (
