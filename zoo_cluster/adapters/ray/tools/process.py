@@ -111,29 +111,17 @@ def _adapt_agent(link: socket.socket) -> None:
 
 
 def _appear_as_child_of(raylet_pid: int) -> None:
-    """The agent takes its parent for the raylet, and in older releases that one's children for the workers."""
+    """The agent takes its parent for the raylet."""
     import psutil  # Ray ships it
 
     parent_of = psutil.Process.parent
-    children_of = psutil.Process.children
 
     def parent(process: Any) -> Any:
         if process.pid == os.getpid():
             return psutil.Process(raylet_pid)
         return parent_of(process)
 
-    def children(process: Any, recursive: bool = False) -> Any:
-        if process.pid != raylet_pid:
-            return children_of(process, recursive)
-        found = {psutil.Process()}
-        for forked in children_of(psutil.Process(os.getppid()), True):
-            with suppress(psutil.Error):
-                if forked.name().startswith("ray::"):
-                    found.add(forked)
-        return list(found)
-
     psutil.Process.parent = parent  # type: ignore[method-assign,assignment]
-    psutil.Process.children = children  # type: ignore[method-assign,assignment]
 
 
 class _AgentWaker:
