@@ -70,6 +70,7 @@ class Ray:
         self.resources_by_host = {}  # beside the cores
         self.told = []  # on the drivers' output
         self.order_error = None  # of WithdrawRequest, RestoreRequest and TellDrivers
+        self.failing_pollers = set()  # ids of nodes
         self._jobs = {}
         self._ended_jobs = 0
         self.published = None
@@ -108,6 +109,8 @@ class Ray:
             return
         raylets = self.raylets(caller.report.ray.gcs_address)
         match call.request:
+            case PollGcs() if call.node_id in self.failing_pollers:
+                world.later(1, partial(world.observe.call_ended, call, None, "DecodeError"))
             case PollGcs():
                 world.observe.call_ended(call, self._state(raylets), None)
             case PublishMembership(membership):

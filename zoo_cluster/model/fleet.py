@@ -194,6 +194,7 @@ class GcsView:
     state: GcsState | None = None
     seen_at: float = 0
     busy_at: float = 0  # when the cluster last had work
+    blindness: str | None = None  # what to tell the user, while every poll fails
     orphans: dict[str, Orphan] = field(default_factory=dict)  # by Ray's id, until Ray marks them dead
     request: StandingRequest | None = None
     known_nodes: dict[NodeKind, RayNodeState] = field(default_factory=dict)  # with those that are being replaced

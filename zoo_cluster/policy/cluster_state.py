@@ -27,6 +27,8 @@ def cluster_state(fleet: Fleet, settings: Settings) -> tuple[ClusterState, str]:
     if not short_groups:
         if cause and not is_settled(fleet):
             return ClusterState.RECOVERING, cause
+        if fleet.gcs.blindness:
+            return ClusterState.DEGRADED, fleet.gcs.blindness
         return ClusterState.RUNNING, ""
     if cause and _expects_to_reach_min(fleet):
         return ClusterState.RECOVERING, cause

@@ -1,6 +1,8 @@
 """Decides when to poll the GCS and when to give it orders, and takes in the results.
 
 The agent on the driver's host makes the calls, so that no thread of the user's process can hang on a dead head.
+After a failed poll the head's agent takes its turn, in case the fault is the caller's. Autoscaling and auto_stop need
+fresh answers, so when neither gets one for BLIND_AFTER_S, the status, an event and the drivers' output say that.
 """
 
 from typing import Any
@@ -27,6 +29,8 @@ from .store import LARGE_CLUSTER_NODES, ClusterStore
 POLL_INTERVAL_S = 0.9
 LARGE_CLUSTER_POLL_INTERVAL_S = 2.9
 PUBLISH_RETRY_S = 0.5
+BLIND_AFTER_S = 15.0  # longer than two timeouts of a call, so that both callers have had a turn
+MAX_ERROR_CHARS = 500
 
 
 class GcsCalls:
@@ -41,6 +45,8 @@ class GcsCalls:
         self._restoring_began_at = 0.0
         self._poll_not_before = 0.0
         self._publish_not_before = 0.0
+        self._polls_by_head = False
+        self._polls_fail_since: float | None = None
 
     def make_due_calls(self) -> None:
         driver = self._fleet.driver
@@ -57,7 +63,7 @@ class GcsCalls:
         if self._fleet.gcs.request_is_lost:
             self._restore_request(driver)
         else:
-            self._poll(driver)
+            self._poll((self._running_head() or driver) if self._polls_by_head else driver)
 
     def call_ended(self, call: CallAgent, result: Any, error: str | None) -> None:
         self._under_way.discard(type(call.request))
@@ -65,6 +71,8 @@ class GcsCalls:
             case PollGcs():
                 if error is None:
                     self._poll_succeeded(call, result)
+                else:
+                    self._poll_failed(call, error)
             case PublishMembership(membership):
                 self._publish_ended(membership.version, error)
             case EndRayNodes(ray_node_ids):
@@ -112,12 +120,43 @@ class GcsCalls:
         gcs = self._fleet.gcs
         return gcs.outage is not None or (gcs.restarted_at is not None and gcs.restarted_at >= time)
 
-    def _poll(self, driver: Node) -> None:
+    def _poll(self, caller: Node) -> None:
         is_large = len(self._fleet.nodes) > LARGE_CLUSTER_NODES
         interval_s = LARGE_CLUSTER_POLL_INTERVAL_S if is_large else POLL_INTERVAL_S
         self._poll_began_at = self._store.now
         self._poll_not_before = self._store.now + interval_s
-        self._call(driver, PollGcs())
+        self._call(caller, PollGcs())
+
+    def _running_head(self) -> Node | None:
+        head = self._fleet.head
+        return head if head and head.state is NodeState.RUNNING else None
+
+    def _poll_failed(self, call: CallAgent, error: str) -> None:
+        store = self._store
+        gcs = self._fleet.gcs
+        if self._running_head() is None or self._has_gcs_changed_since(self._poll_began_at):
+            self._polls_fail_since = None  # the cause is known, and is being repaired
+            return
+        self._polls_by_head = not self._polls_by_head
+        if self._polls_fail_since is None:
+            self._polls_fail_since = store.now
+        if gcs.blindness is None and store.now - self._polls_fail_since >= BLIND_AFTER_S:
+            gcs.blindness = (
+                f"every poll of the GCS fails, so autoscale and auto_stop cannot act: {error[:MAX_ERROR_CHARS]}"
+            )
+            store.log(EventKind.WARNING, gcs.blindness)
+            store.untold.append(gcs.blindness)
+            store.request_pass()
+        if caller := self._fleet.nodes.get(call.node_id):
+            self._tell_drivers(caller)
+
+    def _end_blindness(self) -> None:
+        gcs = self._fleet.gcs
+        self._polls_fail_since = None
+        if gcs.blindness is not None:
+            gcs.blindness = None
+            gcs.busy_at = self._store.now  # nobody has seen what ran meanwhile
+            self._store.log(EventKind.GCS, "the GCS answers polls again")
 
     def _poll_succeeded(self, call: CallAgent, state: GcsState) -> None:
         node = self._fleet.nodes.get(call.node_id)
@@ -125,6 +164,7 @@ class GcsCalls:
             return  # the answer may be from a GCS that is gone
         if self._has_gcs_changed_since(self._poll_began_at):
             return  # a new GCS knows of no load and no request yet
+        self._end_blindness()
         now = self._store.now
         gcs = self._fleet.gcs
         if gcs.state is None or self._fleet.state is ClusterState.STARTING or demand.is_busy(state):
