@@ -141,10 +141,11 @@ def setup_global_ray_cluster(*, is_blocking: bool = True, **kwargs: Any) -> tupl
     context = _active[-1]
     try:
         end = context._require_started().handle.wait_for_end()
+        has_lost_spark = spark_app.is_stopped(context.sc)
     finally:
         if context in _active:
             shutdown_ray_cluster()
-    if end.failed:
+    if end.failed or has_lost_spark:
         raise ClusterError(end.reason)
     return None
 

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
+from ..adapters.spark import app as spark_app
 from ..client.owned_cluster import OwnedCluster
 from ..context import RayContext
 from ..model import settings as model
@@ -51,7 +52,8 @@ def _serve(options: Namespace, settings: dict[str, Any], never_stops: bool, on_r
             log_file = os.path.join(cluster.log_folder, OUTPUT_FILE) if cluster.log_folder else None
             on_ready(_instructions(cluster, ctx.status_url), log_file)
             end = cluster.handle.wait_for_end()
-    if end.failed:
+            has_lost_spark = spark_app.is_stopped(context)  # nothing in this process has asked for that
+    if end.failed or has_lost_spark:
         raise ClusterError(printable(end.reason, keep="\n"))
     print(printable(f"Cluster {cluster.spec.cluster_id} has stopped: {end.reason}"))
     return 0
