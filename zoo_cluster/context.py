@@ -79,7 +79,6 @@ class RayContext:
         self._given_sc = spark_app.context_of(sc)
         self._drop_in = DropInOptions()
         self._run: Run | None = None
-        self._conflicting_run: Run | None = None  # stop() ends it: in a notebook, its own context's name may be gone
         self._process_monitor: ProcessMonitor | None = None
         self.sc = self._given_sc
         self.settings = self._read_settings_early()
@@ -126,9 +125,8 @@ class RayContext:
 
     def stop(self) -> None:
         """End the cluster. When this returns nothing of it is left, except on hosts that a warning names."""
-        for run in (self._run, self._conflicting_run):
-            if run:
-                run.stop("stop() was called")
+        if self._run:
+            self._run.stop("stop() was called")
 
     def purge(self) -> None:
         """`stop()`, and remove what dead clusters of this user left, here and on the executors' hosts."""
@@ -393,10 +391,9 @@ class RayContext:
     def _share(self, run: Run, arguments: InitArguments) -> None:
         differences = run.differences(self.settings, arguments)
         if differences:
-            self._conflicting_run = run
             raise ConfigError(
                 f"A cluster is running, and these differ from it: {', '.join(differences)}. "
-                "Stop it first: call stop() on this context or on that one."
+                "Stop it first, with RayContext.get().stop()."
             )
         self._run = run
 

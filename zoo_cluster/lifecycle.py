@@ -5,6 +5,7 @@ import threading
 import warnings
 
 from .adapters.ray import driver
+from .adapters.spark import app as spark_app
 from .adapters.spark.application import Application
 from .client.cluster_spec import DropInOptions
 from .client.owned_cluster import InitArguments, OwnedCluster
@@ -37,7 +38,7 @@ class Run:
     def prepare(
         cls, app: Application, sources: SettingsSources, arguments: InitArguments, drop_in: DropInOptions
     ) -> "Run":
-        """Stops the latest run, and returns a new one that is ready to start."""
+        """Finishes the latest run, unless that is healthy, and returns a new one that is ready to start."""
         if cls.latest:
             cls.latest._make_way()
         if driver.is_connected():
@@ -103,6 +104,11 @@ class Run:
             warnings.warn(text, stacklevel=3)
 
     def _make_way(self) -> None:
+        if self.is_running and not spark_app.is_stopped(self.cluster.app.context):  # Spark Connect allows several
+            raise StartupError(
+                "A cluster is running on another Spark session of this process. "
+                "Stop it first, with RayContext.get().stop()."
+            )
         self.stop("a new cluster starts")
         if self.is_ours and not self.cluster.session.join(LEAVE_LAST_CLUSTER_TIMEOUT_S):
             raise StartupError("Ray is stuck in leaving the last cluster. Restart this Python process.")

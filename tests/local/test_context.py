@@ -71,9 +71,11 @@ def test_running_the_init_cell_again_reuses_the_cluster_or_says_to_stop_it(sc, s
     ray.shutdown()
     ray.init()
     assert ray.get_runtime_context().gcs_address == first.redis_address
-    with pytest.raises(ConfigError, match="Stop it first"):
+    with pytest.raises(ConfigError, match=r"Stop it first, with RayContext.get\(\).stop\(\)"):
         (changed := RayContext(first.sc, num_ray_nodes=3)).init()
     changed.stop()
+    assert first.status().state == "RUNNING"
+    RayContext.get().stop()
     assert not first.initialized
 
 

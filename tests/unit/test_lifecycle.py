@@ -192,3 +192,16 @@ def test_a_slow_connect_does_not_count_as_idle_time(new_context, monkeypatch):
     ctx = new_context(auto_stop=1)
     ctx.init()
     wait_for(lambda: ctx.status().state == "STOPPED")
+
+
+def test_a_context_on_another_living_session_is_refused_and_ends_no_cluster(new_context, monkeypatch):
+    monkeypatch.setattr(context.spark_app, "is_stopped", lambda sc: False)
+    first = new_context()
+    first.init()
+    second = RayContext(Spark())
+    with pytest.raises(StartupError, match="another Spark session.*RayContext.get"):
+        second.init()
+    second.stop()
+    assert first.status().state == "RUNNING"
+    RayContext.get().stop()
+    assert first.status().state == "STOPPED"
