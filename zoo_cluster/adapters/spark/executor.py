@@ -1,13 +1,10 @@
 """What a Spark task can find out about its executor. Spark tells a Python task no executor id."""
 
 import os
-import site
-import sys
-import sysconfig
 from itertools import pairwise
 from typing import NamedTuple
 
-from ...system import procs
+from ...system import module_path, procs
 
 # Spark's thread limit, its secret, and what leads to some other Ray.
 DROPPED_VARIABLES = frozenset(
@@ -91,29 +88,11 @@ def _shares_our_folder(proc: procs.Proc) -> bool:
         return False
 
 
-def python_path() -> str:
-    """Returns what a new interpreter needs to import all that this one can: py-files, a PEX's wheels, pyspark.zip."""
-    default_folders = _default_import_folders()
-    entries = [os.path.abspath(entry) for entry in sys.path if not entry.endswith(".jar")]
-    added = [entry for entry in entries if entry not in default_folders and os.path.exists(entry)]
-    return os.pathsep.join(dict.fromkeys(added))
-
-
-def _default_import_folders() -> set[str]:
-    folders = {sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), site.getusersitepackages()}
-    folders.update(site.getsitepackages())
-    for name in ("stdlib", "platstdlib"):
-        library = sysconfig.get_path(name)
-        folders.add(library)
-        folders.add(os.path.join(library, "lib-dynload"))
-    return folders
-
-
 def environment(keep: list[str]) -> dict[str, str]:
     """Returns this task's environment for an agent, without those of DROPPED_VARIABLES that are not in `keep`."""
     dropped = DROPPED_VARIABLES.difference(keep)
     env = {name: value for name, value in os.environ.items() if name not in dropped}
-    env["PYTHONPATH"] = python_path()
+    env["PYTHONPATH"] = module_path.for_new_interpreter()
     return env
 
 
