@@ -34,7 +34,7 @@ def with_an_actor(rest, **settings):
 class TestOnOneServer:
     @pytest.fixture(scope="class", autouse=True)
     def server(self):
-        with connect.server() as program:
+        with connect.server(spark__executor__isolatedSessionCache__size=2) as program:
             wait_for(lambda: program.output.count("Registered executor") == 2)
             yield
 
@@ -66,6 +66,44 @@ class TestOnOneServer:
             assert program.expect("SAY doubled") == "9900"
             assert program.expect("SAY back") == "True"
             assert baseline.left(but=[lab.process("driver", program.pid)]) == []
+
+    def test_nodes_keep_the_sessions_files_when_the_executors_delete_its_folder(self, tmp_path):
+        (tmp_path / "table.txt").write_text("rows")
+        (tmp_path / "shipped.py").write_text("ANSWER = 42")
+        script = f"""
+        import ray
+        spark.addArtifact("{tmp_path}/table.txt", file=True)
+        spark.addArtifact("{tmp_path}/shipped.py", pyfile=True)
+
+        def use_files():
+            import shipped
+            return open("table.txt").read(), shipped.ANSWER
+
+        def report_folder(batches):
+            import pyarrow, socket
+            yield pyarrow.record_batch({{"host": [socket.gethostname()], "folder": [os.getcwd()]}})
+
+        def folders_of(session):
+            tasks = session.range(4, numPartitions=4)
+            rows = tasks.mapInArrow(report_folder, "host string, folder string", barrier=True).collect()
+            return {{lab.path_on(*row) for row in rows}}
+
+        with RayContext(spark) as ctx:
+            folders = folders_of(spark)
+            assert [folder.exists() for folder in folders] == [True, True], folders
+            for _ in range(2):  # they take its place in the executors' caches
+                folders_of(SparkSession.builder.remote("sc://{connect.HOST}:{connect.PORT}").create())
+            wait_for(lambda: not any(folder.exists() for folder in folders))
+            actors = [work.actor_on(node) for node in work.members(ctx)]
+            say("old nodes", ray.get([actor.call.remote(use_files) for actor in actors]))
+            node = work.members(ctx)[1]
+            lab.process(node.host, node.agent_pid).kill()
+            say("new node", ray.get(work.on(work.await_successor(ctx, node), use_files)))
+        """
+        with connect.client(script) as program:
+            assert program.expect("SAY old nodes") == str([("rows", 42)] * 2)
+            assert program.expect("SAY new node") == "('rows', 42)"
+            assert program.wait() == 0
 
     def test_the_drop_in_reserves_slots_gets_them_back_and_frees_them_when_the_client_is_killed(self, baseline):
         script = """

@@ -78,5 +78,6 @@ def _run_job(request: fork_request.ForkRequest) -> None:
     for target, descriptor in enumerate(request.output, start=1):
         os.dup2(descriptor, target)
         os.close(descriptor)
-    sys.path_importer_cache.pop(os.getcwd(), None)
+    with suppress(FileNotFoundError):  # the driver's working folder may be deleted under its node
+        sys.path_importer_cache.pop(os.getcwd(), None)
     import_module(f"zoo_cluster.{request.job}").run(request)

@@ -28,7 +28,7 @@ from ..system import lost_hosts, network, procs
 from ..system.event_loop import EventLoop
 from ..system.guard import STOP_SIGNALS
 from ..system.node_dir import NodeDir, sweep
-from . import preflight
+from . import preflight, session_folder
 from .children import ForkServer
 from .disk import Disk
 from .environment import node_environment
@@ -127,6 +127,7 @@ class Supervisor:
         spec = self._spec
         node_dir.add_owner()
         budget = preflight.check(cluster, spec, node_dir)
+        session_folder.leave(node_dir)
         server = ForkServer(node_dir, self._archive, node_environment(cluster, spec), spec.cores)
         server.ensure_running()
         probe_listener = network.Ports(cluster.port_range, cluster.named_ports).listen(spec.ip)

@@ -13,6 +13,7 @@ from ..protocol import codec
 from ..protocol.task import AgentSpawned, StartAgent, TaskOffer
 from ..system import bundle, network
 from ..system.channel import Channel
+from . import session_folder
 
 CONNECT_TIMEOUT_S = 3
 
@@ -75,6 +76,7 @@ def _offer_executor(archive: bytes, cluster: ClusterSpec, request_id: str, group
 
 def _spawn_agent(archive: bytes, cluster: ClusterSpec, node: NodeSpec) -> AgentSpawned:
     try:
+        session_folder.enter()
         bundle.spawn_agent(archive, cluster, node, executor.environment(cluster.keep_env))
     except OSError as error:
         return AgentSpawned(f"its agent did not start: {error}")
