@@ -34,6 +34,7 @@ setup(
             "ipykernel",
             "nbclient",
             "prometheus_client",
+            "polars",
             "scikit-learn",
             "xgboost-cpu",
             "setuptools>=70.1",  # builds a wheel by itself; a new venv may bring an older one
