@@ -176,3 +176,16 @@ def test_what_a_new_worker_prints_just_before_the_stop_reaches_the_driver(start,
     ctx.stop()
     output = capfd.readouterr().out
     assert [word for word in words if f"last {word}" in output] == words
+
+
+def test_workers_compute_with_a_library_whose_import_starts_a_native_thread_pool(start, tmp_path):
+    (tmp_path / "prices.py").write_text(
+        "import polars\n"
+        "def total(): return polars.LazyFrame({'k': [1, 2] * 500}).group_by('k').len().collect()['len'].sum()\n"
+        "total()\n"
+    )
+    ctx = start(preload=["prices"], env={"PYTHONPATH": str(tmp_path)})
+    (warning,) = wait_for(lambda: work.messages(ctx, "warning"))
+    assert "importing prices starts a thread" in warning
+    actor = work.actor_on(work.members(ctx)[0])
+    assert ray.get(actor.call.remote(lambda: __import__("prices").total()), timeout=60) == 1000

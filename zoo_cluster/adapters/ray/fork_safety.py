@@ -1,6 +1,8 @@
 """Whether a worker with a runtime_env can be forked: nothing that it changes may have been read already."""
 
+import mmap
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,12 +14,15 @@ _READ_BY_NUMERIC_LIBRARIES = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "NPY_", "ARROW_", "MIMALLOC_", "JE_"),
     *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "TF_", "XLA_", "JAX_"),
 )
+# Their variables have those prefixes. Any other library is searched for a variable's name.
+_NUMERIC_LIBRARY = re.compile(r"/(numpy|scipy|pandas|pyarrow|sklearn|scikit_learn|torch|nvidia|lib-dynload)(\.libs)?/")
 # A forked worker applies the first two itself, and Ray makes every worker's output unbuffered.
 _HANDLED = ("PYTHONPATH", "OMP_NUM_THREADS", "PYTHONUNBUFFERED")
 _READ_AT_START = ("sitecustomize", "usercustomize")
 
 _read_variables: set[str] = set()
 _read_prefixes = list(_READ_BY_INTERPRETER)
+_other_libraries: list[str] = []
 _sought_modules: set[str] = set()  # also those that were not found
 
 
@@ -47,15 +52,29 @@ def recording() -> Iterator[None]:
         environ_class.__getitem__ = read
 
 
-def note_numeric_libraries() -> None:
+def note_native_libraries(paths: Iterable[str]) -> None:
+    """Notes those that `preload` has loaded."""
     _read_prefixes.extend(_READ_BY_NUMERIC_LIBRARIES)
+    _other_libraries.extend(path for path in paths if not _NUMERIC_LIBRARY.search(path))
 
 
 def obstacle_in_variables(changed: Iterable[str]) -> str | None:
     for name in sorted(changed):
-        if name not in _HANDLED and (name in _read_variables or name.startswith(tuple(_read_prefixes))):
+        if name in _HANDLED:
+            continue
+        if name in _read_variables or name.startswith(tuple(_read_prefixes)):
             return f"sets {name}, which is read as Python starts or as a module is imported"
+        if library := next((path for path in _other_libraries if _mentions(path, name)), None):
+            return f"sets {name}, which {os.path.basename(library)} may have read as it was preloaded"
     return None
+
+
+def _mentions(library: str, name: str) -> bool:
+    try:
+        with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            return content.find(os.fsencode(name)) >= 0
+    except OSError:
+        return True
 
 
 def obstacle_in_module_path(old: list[str], new: list[str]) -> str | None:

@@ -1,17 +1,19 @@
 """Imports the modules of `preload` so that a fork of this process behaves as if it had imported them itself."""
 
 import ctypes
+import gc
 import os
 import re
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import wraps
 from importlib import import_module
 from typing import Any
 
 from . import fork_safety, patches
+from .preload_leftovers import Leftovers
+from .preload_seeds import Seeds
 
 THREADS_VARIABLE = "OMP_NUM_THREADS"
 _BLAS_SETTERS = {  # by the variable that overrides OMP_NUM_THREADS for that library
@@ -23,57 +25,53 @@ _BLAS_SETTERS = {  # by the variable that overrides OMP_NUM_THREADS for that lib
     ),
     "MKL_NUM_THREADS": ("MKL_Set_Num_Threads",),
 }
-_THREADED_LIBRARY = re.compile(r"/\S*/lib[^/\s]*(?:openblas|mkl_rt|omp)[^/\s]*$", re.MULTILINE)
+_LIBRARY = re.compile(r" (/.*\.so[.\w]*)$", re.MULTILINE)
+_THREADED_LIBRARY = re.compile(r"lib.*(openblas|mkl_rt|omp)")
 
-_pools: "_ThreadPools | None" = None
+_after_fork: list[Callable[[], None]] = []
 
 
 def import_for_forking(modules: list[str]) -> str | None:
     """Returns why this process must not be forked afterwards, if so."""
-    global _pools
     if not patches.PRELOAD_THREADS.available():
         return "this Ray sets its workers' thread counts in an unknown way"
-    fork_safety.note_numeric_libraries()
     os.environ[THREADS_VARIABLE] = "1"  # so that no library starts threads. Each worker gets the raylet's variables
+    leftovers = Leftovers()
+    seeds = Seeds()
+    earlier_libraries = _native_libraries()
     for name in modules:
         try:
-            with fork_safety.recording():
+            with fork_safety.recording(), seeds.watching():
                 import_module(name)
         except BaseException as error:
             return f"importing {name} failed with {type(error).__name__}: {error}"
-        if threading.active_count() > 1:
-            return f"importing {name} starts a thread, which a forked worker would lack"
-        if _has_opened_a_gpu():
-            return f"importing {name} initializes CUDA, which a forked worker could not use"
-    _pools = _ThreadPools()
+        gc.collect()  # closes the files that only garbage holds
+        if obstacle := leftovers.obstacle():
+            return f"importing {name} {obstacle}"
+        if seeds.has_drawn():
+            return f"importing {name} draws a random value, which would be the same in all forked workers"
+    libraries = _native_libraries()
+    fork_safety.note_native_libraries(libraries - earlier_libraries)
+    _after_fork.extend([leftovers.reopen_files, seeds.renew, _ThreadPools(libraries).follow_first_task])
     return None
 
 
 def after_fork() -> None:
-    """Gives a worker random seeds of its own, and has its first task size the libraries' thread pools."""
-    if _pools is None:
-        return
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()  # not torch.seed(), which also asks CUDA
-    _pools.follow_first_task()
+    """Gives a worker open files and random seeds of its own, and has its first task size the thread pools."""
+    for step in _after_fork:
+        step()
 
 
-def _has_opened_a_gpu() -> bool:
-    for entry in list(os.scandir("/proc/self/fd")):
-        with suppress(OSError):
-            if os.readlink(entry.path).startswith("/dev/nvidia"):
-                return True
-    return False
+def _native_libraries() -> set[str]:
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        return set(_LIBRARY.findall(maps.read()))
 
 
 class _ThreadPools:
     """A new worker imports a library in its first task, when Ray has set OMP_NUM_THREADS to that task's CPUs."""
 
-    def __init__(self) -> None:
-        with open("/proc/self/maps") as maps:
-            libraries = [ctypes.CDLL(path) for path in set(_THREADED_LIBRARY.findall(maps.read()))]
+    def __init__(self, paths: set[str]) -> None:
+        libraries = [ctypes.CDLL(path) for path in paths if _THREADED_LIBRARY.match(os.path.basename(path))]
         blas_names = [name for variable, names in _BLAS_SETTERS.items() if variable not in os.environ for name in names]
         self._blas = [getattr(each, name) for each in libraries for name in blas_names if hasattr(each, name)]
         self._openmp = [each.omp_set_num_threads for each in libraries if hasattr(each, "omp_set_num_threads")]
