@@ -67,8 +67,9 @@ def test_workers_get_the_spark_tasks_folder_and_py_files_but_not_its_thread_limi
 
 
 @pytest.mark.corner
-def test_objects_spill_to_sparks_local_dirs(start):
-    ctx = start(object_store_memory="80MiB")
+@pytest.mark.parametrize("fast_start", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_objects_spill_to_sparks_local_dirs(start, fast_start):
+    ctx = start(object_store_memory="80MiB", fast_start=fast_start)
     node = work.members(ctx)[1]
     refs = [work.on(node, lambda n: bytes([n]) * 30_000_000, n) for n in range(5)]
     assert [ray.get(work.on(node, lambda data: data[-1], ref)) for ref in refs] == list(range(5))

@@ -126,8 +126,8 @@ class Supervisor:
         cluster = self._cluster
         spec = self._spec
         node_dir.add_owner()
-        budget = preflight.check(cluster, spec, node_dir)
         session_folder.leave(node_dir)
+        budget = preflight.check(cluster, spec, node_dir)
         server = ForkServer(node_dir, self._archive, node_environment(cluster, spec), spec.cores)
         server.ensure_running()
         probe_listener = network.Ports(cluster.port_range, cluster.named_ports).listen(spec.ip)

@@ -2,21 +2,18 @@
 
 import json
 import os
-import re
 import runpy
 import shlex
 import signal
 import sys
-from base64 import b64decode, b64encode
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
 from ...system import procs
 from ...system.fork_request import ForkRequest
-from ...system.node_dir import MARKER
 from . import fork_safety, forked_runtime_env, late_arrow, patches, preloaded
-from .worker_setup import ARCHIVE, CONTEXT_FLAG, keep_archive_on_path
+from .worker_setup import ARCHIVE, CONTEXT_FLAG, keep_archive_on_path, with_own_spill_folder
 
 # What a worker imports for its first task. Not NumPy or Arrow: they start threads, and read OMP_NUM_THREADS once.
 TASK_IMPORTS = (
@@ -37,8 +34,6 @@ _RUN_REAPER = ";".join(
         "main(int(sys.argv[2]))",
     ]
 )
-_SPILLING_FLAG = "--object-spilling-config="
-_ANY_SPILL_FOLDER = rb'"[^"]*/zoo-[0-9a-f]{10}/spill'
 
 
 def preload() -> None:
@@ -84,7 +79,7 @@ def run(request: ForkRequest) -> None:
         file.write("1000")  # as the raylet does for its own children
     os.environb.clear()
     os.environb.update(request.env)
-    _run_worker([_with_own_spill_folder(word) for word in request.argv])
+    _run_worker([with_own_spill_folder(word) for word in request.argv])
 
 
 def run_script(argv: list[str]) -> None:
@@ -96,15 +91,6 @@ def _become_reaper(worker_pid: int) -> NoReturn:
     procs.signal_on_parent_death(os.getppid(), signal.SIGINT)
     # A new image, so that the reaper does not hold a second copy of Ray's pages in YARN's count.
     os.execv(sys.executable, [sys.executable, "-IS", "-c", _RUN_REAPER, ARCHIVE, str(worker_pid)])
-
-
-def _with_own_spill_folder(word: str) -> str:
-    """Older releases hand every node the head's folder, which on another host nobody would remove."""
-    if not word.startswith(_SPILLING_FLAG):
-        return word
-    config = b64decode(word.removeprefix(_SPILLING_FLAG))
-    own_folder = os.fsencode(f'"{os.environ[MARKER]}/spill')
-    return _SPILLING_FLAG + b64encode(re.sub(_ANY_SPILL_FOLDER, own_folder, config)).decode()
 
 
 def _run_worker(argv: list[str]) -> None:

@@ -1,15 +1,24 @@
-"""Keeps `worker_preload` importable in a worker whose runtime_env replaces PYTHONPATH."""
+"""Corrects the command that a raylet gives a new worker. It runs in that worker, forked or not.
+
+`worker_preload` stays importable when a runtime_env replaces PYTHONPATH, and objects spill into the node's own folder.
+"""
 
 import json
 import os
+import re
 import runpy
 import sys
+from base64 import b64decode, b64encode
 from typing import Any
+
+from ...system.node_dir import MARKER
 
 ARCHIVE = __file__.rpartition("/zoo_cluster/")[0]
 CONTEXT_FLAG = "--serialized-runtime-env-context="
 SCRIPT_NAME = "setup_worker.py"
 _RAYS_SETUP = "ray._private.workers.setup_worker"
+_SPILLING_FLAG = "--object-spilling-config="
+_ANY_SPILL_FOLDER = rb'"[^"]*/zoo-[0-9a-f]{10}/spill'
 
 
 def keep_archive_on_path(context: dict[str, Any]) -> None:
@@ -17,6 +26,15 @@ def keep_archive_on_path(context: dict[str, Any]) -> None:
     env_vars = context.get("env_vars") or {}
     if "PYTHONPATH" in env_vars:
         env_vars["PYTHONPATH"] = os.pathsep.join(filter(None, [env_vars["PYTHONPATH"], ARCHIVE]))
+
+
+def with_own_spill_folder(word: str) -> str:
+    """Some releases hand every node the head's folder, which on another host nobody would remove."""
+    if not word.startswith(_SPILLING_FLAG):
+        return word
+    config = b64decode(word.removeprefix(_SPILLING_FLAG))
+    own_folder = os.fsencode(f'"{os.environ[MARKER]}/spill')
+    return _SPILLING_FLAG + b64encode(re.sub(_ANY_SPILL_FOLDER, own_folder, config)).decode()
 
 
 def write_script(node_dir: str) -> str:
@@ -28,6 +46,7 @@ def write_script(node_dir: str) -> str:
 
 
 def main() -> None:
+    sys.argv = [with_own_spill_folder(word) for word in sys.argv]
     for index, word in enumerate(sys.argv):
         if word.startswith(CONTEXT_FLAG):
             context = json.loads(word.removeprefix(CONTEXT_FLAG) or "{}")

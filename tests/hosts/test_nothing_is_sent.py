@@ -6,8 +6,9 @@ import threading
 import pytest
 from support.drivers import driver
 
-pytestmark = [pytest.mark.slow, pytest.mark.corner]
+pytestmark = [pytest.mark.slow, pytest.mark.corner, pytest.mark.spark(python="full")]
 PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY", "grpc_proxy")
+DRIVER_IP = "10.77.0.1"
 CONTROL = "http://control.test/"
 # In a process of its own, so that the driver's imports are watched too.
 USE_EVERY_TOOL = """
@@ -25,7 +26,7 @@ assert state.list_logs(node_id=work.members(ctx)[0].ray_node_id)
 for page in ("/", "/nodes?view=summary", "/api/version"):
     tools.fetch(ctx.status().dashboard_url.rstrip("/") + page, ctx.token)
 jobs = JobSubmissionClient()
-job = jobs.submit_job(entrypoint=f'{{sys.executable}} -c "{{tools.JOB}}"')
+job = jobs.submit_job(entrypoint=f'{{sys.executable}} -c "{{tools.JOB}}"', entrypoint_num_cpus=0.5)  # not on the head
 client = "import ray; ray.init(%r, runtime_env=dict(env_vars=dict(A='b'))); ray.get(ray.put(1))" % client_address
 subprocess.run([sys.executable, "-c", client], check=True, timeout=120)
 wait_for(lambda: jobs.get_job_status(job).is_terminal())
@@ -52,9 +53,9 @@ def proxy():
                 pass
             self.wfile.write(b"HTTP/1.0 204 No Content\r\n\r\n")
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+    with socketserver.ThreadingTCPServer((DRIVER_IP, 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield dict.fromkeys(PROXY_VARIABLES, f"http://127.0.0.1:{server.server_address[1]}"), requests
+        yield dict.fromkeys(PROXY_VARIABLES, f"http://{DRIVER_IP}:{server.server_address[1]}"), requests
         server.shutdown()
 
 
