@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 # What these draw at import names nothing that workers share.
-_HARMLESS_DRAWERS = frozenset({*sys.stdlib_module_names, "opentelemetry", "ray", "torch"})
+_HARMLESS_DRAWERS = frozenset({*sys.stdlib_module_names, "fastapi", "opentelemetry", "ray", "sympy", "torch"})
 _NUMPY_SEED_BYTES = 16
 _SMALLEST_RANDOM_TORCH_SEED = 2**32  # PyTorch picks a seed of 53 bits, and people pick small ones
 
@@ -27,6 +27,7 @@ class Seeds:
     def __init__(self) -> None:
         self._global: Any = random.random.__self__  # type: ignore[attr-defined]
         self._fresh_states: dict[int, tuple[random.Random, object]] = {}  # of those with a random seed, by id
+        self._harmless_ids: set[int] = set()  # of generators that may be drawn from
         self._fixed_global_state: Any = None
         self._numpy_entropy: set[int] = set()
         self._numpy_generators: list[Any] = []
@@ -40,8 +41,10 @@ class Seeds:
 
         def seed_and_note(generator: random.Random, a: Any = None, version: int = 2) -> None:
             seed(generator, a, version)
-            if not _is_called_by_tempfile(sys._getframe(1)):
-                self._note_seed(generator, a)
+            self._note_seed(generator, a)
+            caller = sys._getframe(1)
+            if _is_called_by_tempfile(caller) or _package_being_imported(caller) in _HARMLESS_DRAWERS:
+                self._harmless_ids.add(id(generator))
 
         wrappers = [
             (random.Random, "seed", seed_and_note),
@@ -62,7 +65,8 @@ class Seeds:
 
     def has_drawn(self) -> bool:
         """Returns whether the imports so far hold a random value, which would be the same in all workers."""
-        from_python = any(random.Random.getstate(each) != state for each, state in self._fresh_states.values())
+        watched = [pair for key, pair in self._fresh_states.items() if key not in self._harmless_ids]
+        from_python = any(random.Random.getstate(each) != state for each, state in watched)
         from_numpy = any(_has_advanced(each) for each in self._numpy_generators)
         return self._has_drawn or from_python or from_numpy
 
@@ -79,6 +83,7 @@ class Seeds:
 
     def _note_seed(self, generator: random.Random, seed: object) -> None:
         self._fresh_states.pop(id(generator), None)
+        self._harmless_ids.discard(id(generator))
         if seed is None:
             self._fresh_states[id(generator)] = generator, random.Random.getstate(generator)
 
@@ -111,7 +116,7 @@ def _has_advanced(generator: Any) -> bool:
 
 
 def _is_called_by_tempfile(constructor: FrameType) -> bool:
-    """Its generator serves even `gettempdir()`, and it makes a new one after a fork by itself."""
+    """Its generator serves even `gettempdir()`. What matters is whether a name is kept, as from `mkdtemp()`."""
     return constructor.f_back is not None and constructor.f_back.f_globals is vars(tempfile)
 
 
