@@ -334,6 +334,11 @@ WORKER_SETUP = Patch(
     needs=("ray._private.parameter:RayParams(setup_worker_path)", "ray._private.workers.setup_worker:parser"),
     without="a worker whose runtime_env sets PYTHONPATH prints an import error, and waits minutes for a lost host",
 )
+SPILL_FOLDER = Patch(
+    reason="Older releases hand the workers of every node the head's folder for spilled objects.",
+    needs=("ray._private.parameter:RayParams(worker_path)",),
+    without="spilled objects may stay on the executors' hosts",
+)
 
 # The fast start. It is made whole or not at all.
 
