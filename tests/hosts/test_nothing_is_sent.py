@@ -22,8 +22,8 @@ _, client_address = setup_ray_cluster(max_worker_nodes=1, num_cpus_worker_node=1
 ray.init()
 ctx = RayContext.get()
 assert state.list_nodes()
-assert state.list_logs(node_id=work.members(ctx)[0].ray_node_id)
-for page in ("/", "/nodes?view=summary", "/api/version"):
+logs = "/api/v0/logs?node_id=" + work.members(ctx)[0].ray_node_id
+for page in ("/", "/nodes?view=summary", logs):
     tools.fetch(ctx.status().dashboard_url.rstrip("/") + page, ctx.token)
 jobs = JobSubmissionClient()
 job = jobs.submit_job(entrypoint=f'{{sys.executable}} -c "{{tools.JOB}}"', entrypoint_num_cpus=0.5)  # not on the head

@@ -156,5 +156,6 @@ def test_the_helpers_of_rays_libraries_are_no_work(actors, free_cpus, is_working
         available_resources={"CPU": free_cpus, "head": 0.998},
         idle_duration_ms=0,
         node_activity=["Busy workers on node."],
+        labels={},
     )
     assert gcs._node_state(node, helper_actors.by_node(actors)[b"n"]).working is is_working

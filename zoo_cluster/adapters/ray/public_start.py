@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...system import procs
+from .. import versions
 from . import patches, worker_setup
 from .options import Options, arguments
 
 _HOOK_PARAMS_VARIABLE = "ZOO_CLUSTER_RAY_PARAMS"
 _DASHBOARD_SCRIPT = "/dashboard/dashboard.py"
+_OWN_SPILL_FOLDER_SINCE = (2, 61)  # the first release that is known to need no help
 
 
 def start(options: Options) -> None:
@@ -53,6 +55,8 @@ def hook(ray_params: Any, head: bool) -> None:
     prevent_cloud_probe(node_dir)
     if patches.WORKER_SETUP.available():
         ray_params.setup_worker_path = worker_setup.write_script(node_dir)
+    if versions.minor(sys.modules["ray"].__version__) < _OWN_SPILL_FOLDER_SINCE and patches.SPILL_FOLDER.available():
+        ray_params.worker_path = worker_setup.write_worker_script(node_dir)
 
 
 def prevent_cloud_probe(node_dir: str) -> None:

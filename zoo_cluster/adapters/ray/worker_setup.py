@@ -39,14 +39,26 @@ def with_own_spill_folder(word: str) -> str:
 
 def write_script(node_dir: str) -> str:
     """Returns the path of a script that a raylet without our fork server can run in place of Ray's setup_worker.py."""
-    path = os.path.join(node_dir, SCRIPT_NAME)
+    return _write_caller(os.path.join(node_dir, SCRIPT_NAME), "main")
+
+
+def write_worker_script(node_dir: str) -> str:
+    """The same for Ray's default_worker.py. A raylet skips the first script for a worker without a runtime_env."""
+    return _write_caller(os.path.join(node_dir, "default_worker.py"), "run_worker")
+
+
+def _write_caller(path: str, function: str) -> str:
     with open(path, "w") as file:
-        file.write(f"from {__name__} import main\nmain()\n")
+        file.write(f"from {__name__} import {function}\n{function}()\n")
     return path
 
 
-def main() -> None:
+def run_worker() -> None:
     sys.argv = [with_own_spill_folder(word) for word in sys.argv]
+    runpy.run_module("ray._private.workers.default_worker", run_name="__main__", alter_sys=True)
+
+
+def main() -> None:
     for index, word in enumerate(sys.argv):
         if word.startswith(CONTEXT_FLAG):
             context = json.loads(word.removeprefix(CONTEXT_FLAG) or "{}")
