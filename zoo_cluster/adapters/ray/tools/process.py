@@ -89,13 +89,17 @@ def _adapt_agent(link: socket.socket) -> None:
 
     site_class = web.TCPSite
     wait_for_termination = Server.wait_for_termination
+    bound_ports: dict[str, int] = {}
 
     def private_site(runner: Any, host: str, port: int) -> Any:
         return site_class(runner, PRIVATE_IP, port, reuse_port=True)  # it asks twice, for two addresses
 
     def privately(add_port: Any) -> Any:
         def add_private_port(server: Any, address: str, *credentials: Any) -> Any:
-            return add_port(server, f"{PRIVATE_IP}:{address.rpartition(':')[2]}", *credentials)
+            port = address.rpartition(":")[2]
+            if port not in bound_ports:  # some releases ask twice here too
+                bound_ports[port] = add_port(server, f"{PRIVATE_IP}:{port}", *credentials)
+            return bound_ports[port]
 
         return add_private_port
 
