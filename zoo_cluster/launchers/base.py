@@ -14,6 +14,7 @@ from ..model.specs import ClusterSpec, NodeSpec
 from ..protocol.launcher import DriverAgentSpawned, LauncherEvent
 from ..system import bundle, procs
 from ..system.worker import Worker
+from .padding import Job, Padding
 
 
 def for_driver_node(cluster: ClusterSpec, app: Application, driver_ip: str) -> ClusterSpec:
@@ -35,10 +36,11 @@ class Launcher(ABC):
     A subclass's methods run on one thread, so that a slow or dead Spark cannot stall the controller.
     """
 
-    def __init__(self, driver_cluster: ClusterSpec, driver_ip: str) -> None:
+    def __init__(self, app: Application, driver_cluster: ClusterSpec, driver_ip: str) -> None:
         self.first_rdd: Any = None  # for ProcessMonitor
         self._driver_cluster = driver_cluster
         self._driver_ip = driver_ip
+        self._padding = Padding(app, self._start_empty_tasks)
         self._emit: Callable[[LauncherEvent], None] = lambda event: None
         self._spark_worker = Worker("zoo_cluster-spark", poll=self._poll)
         self._spawn_worker = Worker("zoo_cluster-spawn")
@@ -55,6 +57,10 @@ class Launcher(ABC):
     def cancel(self, in_use: set[str]) -> None:
         """Takes back the tasks that still wait for a slot. Those in use stay."""
         self._spark_worker.submit(partial(self._cancel_tasks, in_use))
+
+    def note_released(self, request_id: str) -> None:
+        """A task has been told to end. Spark Connect would say so only when its whole job has."""
+        self._spark_worker.submit(partial(self._padding.remove, [request_id]))
 
     def start_driver_agent(self, node: NodeSpec) -> None:
         self._spawn_worker.submit(partial(self._spawn_driver_agent, node))
@@ -73,6 +79,9 @@ class Launcher(ABC):
 
     @abstractmethod
     def _submit_tasks(self, tasks: dict[str, str | None], group: str, shape: Shape) -> None: ...
+
+    @abstractmethod
+    def _start_empty_tasks(self, count: int, shape: Shape) -> Job: ...
 
     @abstractmethod
     def _cancel_tasks(self, in_use: set[str]) -> None: ...

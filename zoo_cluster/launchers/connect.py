@@ -25,7 +25,7 @@ class ConnectLauncher(Launcher):
     """Runs one query for each batch of requests. It also watches the session, which the executors outlive."""
 
     def __init__(self, app: ConnectApp, cluster: ClusterSpec, driver_ip: str, on_first_job: Callable[[], None]) -> None:
-        super().__init__(for_driver_node(cluster, app, driver_ip), driver_ip)
+        super().__init__(app, for_driver_node(cluster, app, driver_ip), driver_ip)
         self._app = app
         self._cluster = cluster
         self._on_first_job = on_first_job
@@ -44,6 +44,7 @@ class ConnectLauncher(Launcher):
             self._emit(ApplicationEnded(self._session.confirm_end() or str(error), failed=True))
         for job in [job for job in self._jobs if job.is_done()]:
             self._report_job_end(job)
+        self._padding.poll()
         return POLL_S
 
     def _report_allocation(self) -> None:
@@ -56,6 +57,7 @@ class ConnectLauncher(Launcher):
 
     def _report_job_end(self, job: Job) -> None:
         request_ids = tuple(self._jobs.pop(job))
+        self._padding.remove(request_ids)
         error = job.error()
         if error and self._session.confirm_end():
             return  # the session's end is the cause, and is reported as that
@@ -71,8 +73,12 @@ class ConnectLauncher(Launcher):
         profile = self._app.profiles.for_tasks_of(shape)
         job = Job(self._app.context, len(request_ids), lambda index: serve(request_ids[index]), profile)
         self._jobs[job] = request_ids
+        self._padding.add(request_ids, shape)
         self._has_launched = True
         self._on_first_job()
+
+    def _start_empty_tasks(self, count: int, shape: Shape) -> Job:
+        return Job(self._app.context, count, lambda index: None, self._app.profiles.for_tasks_of(shape))
 
     def _count_tasks(self, needed: int, shape: Shape) -> int:
         """Once some executors are taken, a task can reach the right one only if every one gets a task.
@@ -93,6 +99,8 @@ class ConnectLauncher(Launcher):
     def _end_all_tasks(self) -> None:
         """Tasks that hold slots return by themselves. Those that wait for one must not stay on a shared server."""
         self._app.close()
+        for padding in self._padding.jobs:
+            padding.cancel()
         self._await_jobs(TASKS_RETURN_TIMEOUT_S)
         for job in self._jobs:
             job.cancel()

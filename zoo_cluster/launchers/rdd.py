@@ -28,7 +28,7 @@ class RddLauncher(Launcher):
     """
 
     def __init__(self, app: SparkApp, cluster: ClusterSpec, driver_ip: str, on_first_job: Callable[[], None]) -> None:
-        super().__init__(for_driver_node(cluster, app, driver_ip), driver_ip)
+        super().__init__(app, for_driver_node(cluster, app, driver_ip), driver_ip)
         self._app = app
         self._cluster = cluster
         self._on_first_job = on_first_job
@@ -41,6 +41,7 @@ class RddLauncher(Launcher):
         try:
             self._report_allocation()
             self._report_ended_tasks()
+            self._padding.poll()
         except Exception as error:
             self._report_error(error)
         executors_are_known = self._allocation is not None and self._allocation.expected_executors is not None
@@ -52,8 +53,10 @@ class RddLauncher(Launcher):
         allocation = self._app.allocation()
         for executor_id, reason in self._app.executors.take_losses().items():
             self._emit(ExecutorLost(executor_id, reason))
+            self._padding.note_lost_executor()
         if self._jobs and time.monotonic() > self._quick_until:  # it only explains a long wait
-            allocation = replace(allocation, has_other_jobs=self._app.count_active_jobs() > len(self._jobs))
+            own_jobs = len(self._jobs) + len(self._padding.jobs)
+            allocation = replace(allocation, has_other_jobs=self._app.count_active_jobs() > own_jobs)
         if allocation != self._allocation:
             self._allocation = allocation
             self._emit(AllocationChanged(allocation))
@@ -64,12 +67,14 @@ class RddLauncher(Launcher):
         # First, so that the results of a job that is done are all in the box.
         done_jobs = [job for job in self._jobs if job.is_done()]
         for request_id, error, executor_id in jobs.take_results(jobs.result_box(self._app.context)):
+            self._padding.remove([request_id])
             self._emit(TasksEnded((request_id,), error, executor_id))
         for job in done_jobs:
             error = job.error()
             self._report_job_end(self._jobs.pop(job), error, job.executor_of_failure() if error else None)
 
     def _report_job_end(self, request_ids: tuple[str, ...], error: str | None, executor_id: str | None = None) -> None:
+        self._padding.remove(request_ids)
         if error and is_stopped(self._app.context):
             return  # the application's end is the cause, and is reported as that
         self._emit(TasksEnded(request_ids, error, executor_id))
@@ -92,6 +97,7 @@ class RddLauncher(Launcher):
             self._report_job_end(tuple(tasks), f"Spark refused the job: {first_lines}")
         else:
             self._jobs[job] = tuple(tasks)
+            self._padding.add(tasks, shape)
             if self.first_rdd is None:
                 self.first_rdd = job.rdd
         self._on_first_job()
@@ -103,6 +109,10 @@ class RddLauncher(Launcher):
         task = bundle.portable("agent.task", "run", codec.to_plain(self._cluster), group, result_box)
         return jobs.Job(self._app, tasks.items(), task, description, self._app.profiles.for_tasks_of(shape))
 
+    def _start_empty_tasks(self, count: int, shape: Shape) -> jobs.Job:
+        description = f"make up for executorAllocationRatio ({self._cluster.cluster_id})"
+        return jobs.Job(self._app, [("", None)] * count, list, description, self._app.profiles.for_tasks_of(shape))
+
     def _cancel_tasks(self, in_use: set[str]) -> None:
         for job, request_ids in self._jobs.items():
             if in_use.isdisjoint(request_ids):
@@ -110,6 +120,8 @@ class RddLauncher(Launcher):
 
     def _end_all_tasks(self) -> None:
         """Tasks that hold slots return by themselves. Cancelling them would kill their workers and log errors."""
+        for padding in self._padding.jobs:
+            padding.cancel()
         deadline = time.monotonic() + TASKS_RETURN_TIMEOUT_S
         for job in self._jobs:
             while time.monotonic() < deadline and self._is_running(job):

@@ -1,11 +1,14 @@
 """Reads a Spark application's properties as Spark does, with its defaults."""
 
+import re
+
 from ...model.specs import Container
 from ...model.units import MIB, parse_spark_size
 
 DEFAULT_HEAP = "1g"
 DEFAULT_OVERHEAD_FACTOR = "0.1"
 DEFAULT_MIN_OVERHEAD = "384m"
+_SECONDS = {"us": 1e-6, "ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 Conf = dict[str, str]
 
@@ -39,6 +42,12 @@ def initial_executors(conf: Conf) -> int:
     """Returns how many executors dynamic allocation starts with."""
     names = ("dynamicAllocation.minExecutors", "dynamicAllocation.initialExecutors", "executor.instances")
     return max(number(conf, f"spark.{name}") or 0 for name in names)
+
+
+def executor_idle_timeout_s(conf: Conf) -> float:
+    text = conf.get("spark.dynamicAllocation.executorIdleTimeout", "60s").strip().lower()
+    amount, unit = re.findall(r"(\d+)([a-z]*)", text)[0]  # Spark has checked it
+    return int(amount) * _SECONDS[unit]
 
 
 def heap(conf: Conf, role: str) -> int:
