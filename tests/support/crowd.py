@@ -38,6 +38,9 @@ class CrowdLauncher:
     def cancel(self, in_use):
         pass
 
+    def note_released(self, request_id):
+        pass
+
     def close(self):
         pass
 
