@@ -25,7 +25,7 @@ def test_a_held_node_drains_only_after_the_release(kind):
     world = running()
     node = hold_last_node(world, kind)
     world.command.scale(Range(2, 2))
-    world.run(300)
+    world.run(3600, step=1)
     assert (node.state, world.agents[node.id].drain_attempt) == ("DRAINING", 0)
     assert asked_to_move(world) == ([node.id] if kind is HoldKind.BLOCKS else [])
     world.drain_s = 10
@@ -33,18 +33,6 @@ def test_a_held_node_drains_only_after_the_release(kind):
     world.run(4)
     assert node.state == "DRAINING", "drain_timeout counts from the release"
     assert [notice.node.id for notice in world.run(15).client.heard(NodeEnded)] == [node.id]
-
-
-@pytest.mark.parametrize(("kind", "state"), [(HoldKind.BLOCKS, "STOPPED"), (HoldKind.WORK, "DRAINING")])
-def test_only_blocks_are_waited_for_with_a_limit(kind, state):
-    world = running()
-    node = hold_last_node(world, kind)
-    world.command.scale(Range(2, 2))
-    world.run(595, step=1)
-    assert node.state == "DRAINING"
-    world.run(15, step=1)
-    assert node.state == state
-    assert len(world.said("warning")) == (kind is HoldKind.BLOCKS)
 
 
 def test_rows_that_land_on_a_draining_node_are_asked_to_move_once():

@@ -113,7 +113,6 @@ class DrainState:
     attempt: int = 0
     vacates: bool = False  # the node leaves by plan, and its replacement needs its place
     awaits_holds: bool = False  # Ray has not been told yet
-    blocks_asked_at: float = 0  # when clients were last asked to move their rows away
 
 
 @dataclass(slots=True)

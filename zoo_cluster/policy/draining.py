@@ -9,7 +9,6 @@ from ..model.specs import DrainMode
 from ..model.states import NodeState
 from ..model.views import HoldKind
 
-MOVE_BLOCKS_TIMEOUT_S = 600.0
 IDLE_RAYLET_EXIT_S = 3.0
 MIN_IDLE_DRAIN_TIMEOUT_S = 60.0
 
@@ -25,17 +24,15 @@ def finish_drains(fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     return actions
 
 
-def is_kept_by_holds(node: Node, fleet: Fleet, now: float) -> bool:
-    """Returns whether a client still needs a draining node."""
-    if fleet.is_held(node, HoldKind.WORK):
-        return True
-    return fleet.is_held(node, HoldKind.BLOCKS) and now - node.drain.blocks_asked_at < MOVE_BLOCKS_TIMEOUT_S
+def is_kept_by_holds(node: Node, fleet: Fleet) -> bool:
+    """Returns whether a client still needs a draining node. There is no time limit: it may have the only copy."""
+    return fleet.is_held(node, HoldKind.WORK) or fleet.is_held(node, HoldKind.BLOCKS)
 
 
 def _next_step(node: Node, fleet: Fleet, settings: Settings, now: float) -> list[Action]:
     drain = node.drain
     if drain.awaits_holds:
-        if is_kept_by_holds(node, fleet, now):
+        if is_kept_by_holds(node, fleet):
             return []
         return [do.ContinueDrain(node)]
     elapsed_s = now - node.since

@@ -231,14 +231,11 @@ def _drain(store: ClusterStore, action: do.Drain) -> None:
     store.move(node, NodeState.DRAINING, action.reason)
     if fleet.is_held(node, HoldKind.BLOCKS):
         holds.ask_to_move_blocks(store, node)
-    node.drain.awaits_holds = draining.is_kept_by_holds(node, fleet, store.now)
+    node.drain.awaits_holds = draining.is_kept_by_holds(node, fleet)
     store.send_desired_state(node)
 
 
 def _continue_drain(store: ClusterStore, node: Node) -> None:
-    if store.fleet.is_held(node, HoldKind.BLOCKS):
-        timeout_s = draining.MOVE_BLOCKS_TIMEOUT_S
-        store.log(EventKind.WARNING, f"rows from Spark were not moved off {node.label} within {timeout_s:g} s", node)
     node.drain.awaits_holds = False
     node.since = store.now  # drain_timeout counts from here
     store.send_desired_state(node)

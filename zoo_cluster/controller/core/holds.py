@@ -53,7 +53,6 @@ def _after_release(store: ClusterStore, released: ActiveHold) -> None:
 
 
 def ask_to_move_blocks(store: ClusterStore, node: Node) -> None:
-    node.drain.blocks_asked_at = store.now
     store.notify(NodeDraining(node.view()))
 
 
