@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
 
 
@@ -37,11 +38,15 @@ class Allocation:
     max_executors: int | None = None  # under dynamic allocation, of each profile
     executor_cores: int | None = None  # of the largest one that it can get
     executor_gpus: int = 0
-    task_cpus: int = 1
+    task_cpus: float = 1
     task_gpus: float = 0
     whole_gpus: bool = True  # False: a task that asks for a GPU gets only a part of one
     gpu_profile_obstacle: str | None = None  # why Spark could not start an executor with GPUs for a profile
     has_other_jobs: bool = False
+
+    def tasks_on(self, cores: int) -> Fraction:
+        """Returns how many tasks so many cores stand for. Spark reckons a task's share of a core in decimals."""
+        return cores / Fraction(str(self.task_cpus))
 
     @cached_property
     def executors_per_host(self) -> Counter[str]:

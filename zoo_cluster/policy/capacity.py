@@ -31,7 +31,7 @@ def executor_room(shape: Shape, allocation: Allocation, cores: int, gpus: int) -
     """Returns what an empty executor has for the tasks that hold nodes of this shape."""
     if shape.uses_profile:
         return Room(cores, gpus, slots=cores)
-    slots = cores // allocation.task_cpus
+    slots = math.floor(allocation.tasks_on(cores))
     if gpus and allocation.task_gpus:
         slots = min(slots, int(gpus / allocation.task_gpus + _ROUNDING_SLACK))
     return Room(cores, gpus, slots)
@@ -54,7 +54,7 @@ def node_size(shape: Shape, allocation: Allocation, executor: Room) -> Room:
         return Room(cores, gpus, slots=0)
     if shape.uses_profile:
         return Room(cores, gpus, slots=1)
-    covering = math.ceil(cores / allocation.task_cpus)
+    covering = math.ceil(allocation.tasks_on(cores))
     if executor.gpus and allocation.task_gpus:  # each slot stands for a share of the cores and of the GPUs
         covering = math.ceil(executor.slots * max(cores / executor.cores, gpus / executor.gpus) - _ROUNDING_SLACK)
     return Room(cores, gpus, slots=max(1, min(covering, executor.slots)))

@@ -122,7 +122,7 @@ class Application(ABC):
             max_executors=counts.maximum,
             executor_cores=self._number("spark.executor.cores") or max(own_cores, default=default_cores),
             executor_gpus=self._number("spark.executor.resource.gpu.amount") or 0,
-            task_cpus=self._number("spark.task.cpus") or 1,
+            task_cpus=float(self.conf.get("spark.task.cpus", 1)),
             task_gpus=task_gpus,
             # Spark 3 cuts each GPU into parts by a task's amount, and counts parts even for a task with a profile.
             whole_gpus=not (0 < task_gpus < 1 and self.version.startswith("3.")),
