@@ -33,9 +33,10 @@ def with_an_actor(rest, **settings):
 
 class TestOnOneServer:
     @pytest.fixture(scope="class", autouse=True)
-    def server(self):
-        with connect.server() as program:
+    def server(self, request):
+        with connect.server(spark__storage__cachedPeersTtl=15_000) as program:
             wait_for(lambda: program.output.count("Registered executor") == 2)
+            request.cls.log = program
             yield
 
     def test_it_heals_scales_and_moves_data(self, baseline):
@@ -105,6 +106,26 @@ class TestOnOneServer:
             assert program.wait() == 0
         assert "cannot reach the driver at 10.77.0.1:20" in error
         assert "Check driver_host" in error
+
+    def test_a_dataframe_outlives_the_cluster_and_either_executor(self):
+        script = """
+        def is_whole(df):
+            return [row.id for row in df.collect()] == list(range(1000))
+
+        with RayContext(spark, head="driver") as ctx:
+            ds = ctx.from_spark(spark.range(0, 1000, 1, 4))
+            first = ctx.to_spark(ds)
+            survivor, lost = work.members(ctx)
+            lab.executor(lost).kill()
+            say("first", is_whole(first))
+            work.await_successor(ctx, lost)
+            second = ctx.to_spark(ds)  # the survivor has just found no peer, and remembers that
+        lab.executor(survivor).kill()
+        say("second", is_whole(second))
+        """
+        with connect.client(script) as program:
+            assert (program.expect("SAY first"), program.expect("SAY second")) == ("True", "True")
+        wait_for(lambda: self.log.output.count("Registered executor") == 4)
 
     def test_a_closed_session_ends_only_its_own_cluster_and_a_dead_server_the_other(self, baseline):
         closes = with_an_actor("input()\nspark.stop()" + UNTIL_STOPPED)

@@ -11,8 +11,8 @@ import ray
 
 from ..adapters.ray import gcs
 from ..model.errors import ClusterError
-from ..system import block_store, node_dir
-from . import block_io
+from ..system import block_store, network, node_dir
+from . import arrow_version, block_io
 
 SPARK_BATCH_BYTES = 4 * 2**20  # what Spark's JVM decodes at a time
 SEARCH_TIMEOUT_S = 15.0  # for a block whose node may be restarting
@@ -27,6 +27,14 @@ class StagedBlock:
     rows: int
     source_columns: list[str]
     schema: Any  # as it was written
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A node's disk did not take a block."""
+
+    ray_node_id: str
+    reason: str
 
 
 def _own_path(name: str) -> str:
@@ -71,8 +79,9 @@ def with_tensors(table: Any, vector_sizes: dict[str, int]) -> Any:
     return table
 
 
-def stage_block(name: str, block: Any, schema: Any) -> StagedBlock:
+def stage_block(name: str, block: Any, schema: Any) -> StagedBlock | Refusal:
     """Writes a block of Arrow or pandas to this node's store: in this schema, or else in the nearest one of Spark."""
+    arrow_version.require()
     from . import conversion
 
     table = _as_arrow(block)
@@ -85,9 +94,13 @@ def stage_block(name: str, block: Any, schema: Any) -> StagedBlock:
         table = conversion.to_spark_types(table)
     elif rows:
         table = conversion.convert(table, schema, fill_missing=True)
+    ray_node_id = ray.get_runtime_context().get_node_id()
     if rows and table.num_columns:
-        block_io.write_file(_own_path(name), table.to_batches(batch_rows))
-    return StagedBlock(ray.get_runtime_context().get_node_id(), rows, source_columns, table.schema)
+        try:
+            block_io.write_file(_own_path(name), table.to_batches(batch_rows))
+        except OSError as error:
+            return Refusal(ray_node_id, f"{network.host_name()}: {block_store.explain(_own_path(name), error)}")
+    return StagedBlock(ray_node_id, rows, source_columns, table.schema)
 
 
 def _as_arrow(block: Any) -> Any:

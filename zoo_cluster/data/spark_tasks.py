@@ -6,7 +6,6 @@ The package may be loaded under another name here, so arguments and results are 
 
 import itertools
 import json
-import mmap
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,8 +13,8 @@ from typing import Any
 import pyarrow as pa
 
 from ..system import network
-from ..system.block_store import BlockStore
-from . import block_io, placement
+from ..system.block_store import BlockStore, explain
+from . import arrow_version, block_io, placement
 from .placement import Store
 
 MAX_BLOCK_BYTES = 64 * 2**20
@@ -39,6 +38,7 @@ def write_blocks(
     """
     from pyspark import TaskContext
 
+    arrow_version.require()
     task = TaskContext.get()
     stores = [Store(**plain) for plain in plain_stores]
     writer = _BlockWriter(stores, secret, task.partitionId() + task.attemptNumber())
@@ -106,10 +106,11 @@ class _BlockCutter:
 
 
 class _BlockWriter:
-    """Writes each block to a store on this host if there is one, and a copy to another."""
+    """Writes each block to a store on this host if there is one, and a copy to another. A full one is left out."""
 
     def __init__(self, stores: list[Store], secret: str, turn: int) -> None:
         self._stores = stores  # those that have not failed in this task
+        self._failures: list[str] = []
         self._secret = secret
         self._turn = turn
 
@@ -124,13 +125,16 @@ class _BlockWriter:
             return self._send(name, memoryview(sink.getvalue()).cast("B"), [], here), rows
         first = visible[self._turn % len(visible)]
         path = os.path.join(first.folder, name)
-        rows = block_io.write_file(path, batches)
-        with open(path, "rb") as file:
-            data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-        return self._send(name, data, [first], here), rows
+        rows, data, refusal = block_io.write_file_or_buffer(path, batches)
+        if refusal:
+            self._give_up(first, explain(path, refusal))
+        return self._send(name, data, [] if refusal else [first], here), rows
+
+    def _give_up(self, store: Store, reason: str) -> None:
+        self._stores.remove(store)
+        self._failures.append(f"{store.host}: {reason}")
 
     def _send(self, name: str, data: memoryview, holders: list[Store], here: list[Store]) -> list[Store]:
-        failure = "none is left"
         while len(holders) < placement.COPIES:
             nearby = [store for store in here if store in self._stores and not holders]
             target = placement.next_copy(holders, nearby or self._stores, self._turn)
@@ -140,10 +144,9 @@ class _BlockWriter:
                 BlockStore(target.address, self._secret).put(name, data)
                 holders.append(target)
             except OSError as error:
-                failure = f"{target.host}: {error}"
-                self._stores.remove(target)
+                self._give_up(target, str(error))
         if not holders:
-            raise OSError(f"No node of Ray could store rows from Spark ({failure})")
+            raise OSError(block_io.no_room(self._failures))
         return holders
 
 

@@ -14,7 +14,7 @@ from ..adapters.spark.app import is_connect
 from ..adapters.spark.application import Application
 from ..model.errors import ConfigError
 from ..protocol.calls import Requester
-from . import schemas
+from . import arrow_version, schemas
 from .keeper import BlockKeeper
 from .stores import Stores
 
@@ -106,6 +106,7 @@ class DataTransfer:
 
     def _check_can_run(self) -> None:
         schemas.require_libraries()
+        arrow_version.require()
         self._stores.require_task_slot()
 
 

@@ -29,10 +29,14 @@ def folder_in(node_dir: str) -> str:
     return os.path.join(node_dir, "spill", "blocks")
 
 
+def partial_path(path: str) -> str:
+    return f"{path}-part"
+
+
 @contextmanager
 def storing(path: str) -> Iterator[BinaryIO]:
     """Opens a block for writing. It gets its name only when it is whole, so a reader never sees half of it."""
-    partial = f"{path}-part"
+    partial = partial_path(path)
     try:
         with open(partial, "wb", buffering=CHUNK_BYTES) as file:
             yield file
@@ -41,6 +45,12 @@ def storing(path: str) -> Iterator[BinaryIO]:
         with suppress(OSError):
             os.unlink(partial)
         raise
+
+
+def explain(path: str, error: OSError) -> str:
+    """Says why a block was not written. It names the real folder, which a node's own only links to."""
+    folder = os.path.realpath(os.path.dirname(path))
+    return f"the block could not be stored whole in {folder} ({error.strerror or error})"
 
 
 class BlockServer:
@@ -80,8 +90,7 @@ class BlockServer:
             case PutBlock():
                 self._receive_block(channel, call_id, request)
             case FetchBlock():
-                with storing(self._path(request.name)) as file:
-                    file.write(BlockStore(request.source, self._secret).get(request.name))
+                self._fetch_block(request)
             case DropBlocks():
                 self._drop(request.prefix)
             case _:
@@ -104,8 +113,16 @@ class BlockServer:
                 channel.send(Reply.success(call_id))
                 _copy_to_file(channel.socket, file, request.size)
         except OSError as error:
-            folder = os.path.realpath(self._folder)
-            raise OSError(f"the block could not be stored whole in {folder} ({error.strerror or error})") from error
+            raise OSError(explain(path, error)) from error
+
+    def _fetch_block(self, request: FetchBlock) -> None:
+        path = self._path(request.name)
+        data = BlockStore(request.source, self._secret).get(request.name)
+        try:
+            with storing(path) as file:
+                file.write(data)
+        except OSError as error:
+            raise OSError(explain(path, error)) from error
 
     def _drop(self, prefix: str) -> None:
         _check_name(prefix)
@@ -125,14 +142,23 @@ def _check_name(name: str) -> None:
 
 
 def _copy_to_file(link: socket.socket, file: BinaryIO, size: int) -> None:
+    chunks = _receive_chunks(link, size)
+    try:
+        file.writelines(chunks)
+    finally:
+        for _ in chunks:  # a sender that is cut off sees a reset, and never the reply with the reason
+            pass
+
+
+def _receive_chunks(link: socket.socket, size: int) -> Iterator[memoryview]:
     buffer = memoryview(bytearray(CHUNK_BYTES))
     remaining = size
     while remaining:
         count = link.recv_into(buffer, min(remaining, CHUNK_BYTES), socket.MSG_WAITALL)
         if not count:
             raise ConnectionError("its sender went away")
-        file.write(buffer[:count])
         remaining -= count
+        yield buffer[:count]
 
 
 class BlockStore:

@@ -7,7 +7,7 @@ So they have no annotations, and use no name of this module.
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from . import batch_size, connect_jobs, jobs
+from . import batch_size, connect_jobs, copies, jobs
 from .app import is_connect
 from .application import Application
 from .classic import SparkApp
@@ -35,51 +35,59 @@ def collect_mapped(df: Any, function: Callable[[Iterable[Any]], Iterable[Any]], 
         return list(batch_size.with_blanks(numbered).mapInArrow(map_real_rows, schema).collect())
 
 
-def held_frame(app: Application, session: Any, items: list[jobs.PlacedText], read: BatchReader, schema: Any) -> Any:
-    """Returns a DataFrame that the executors hold. Each text is a partition, which `read` turns into batches."""
+def held_frame(
+    app: Application, session: Any, items: list[jobs.PlacedText], read: BatchReader, schema: Any, arrow_schema: Any
+) -> tuple[Any, bool]:
+    """Returns a DataFrame that the executors hold, and False if a second copy is known to have failed.
+
+    Each text is a partition, which `read` turns into batches of `arrow_schema`.
+    """
     if not isinstance(app, SparkApp):
-        return _held_through_connect(session, [text for text, _ in items], read, schema)
-    texts = jobs.placed(app, items)
-    to_data_frame = _batch_decoder(app)
-    if to_data_frame is None:
-        return _held_as_rows(app, session, texts, read, schema)
-    return _held_as_batches(to_data_frame, session, texts, read, schema)
-
-
-def _held_as_batches(to_data_frame: Any, session: Any, texts: Any, read: BatchReader, schema: Any) -> Any:
-    """Keeps the batches as they are: as rows they would be millions of objects."""
-    from pyspark.sql import DataFrame
+        return _held_through_connect(app, session, [text for text, _ in items], read, schema), True
 
     def read_serialized(partition):  # type: ignore[no-untyped-def]
         return (batch.serialize() for batch in read(partition))
 
-    batches = texts.mapPartitions(read_serialized)
-    batches._bypass_serializer = True
-    batches.localCheckpoint()
-    batches._jrdd.count()
-    java_session = session._jsparkSession
-    java_schema = java_session.parseDataType(schema.json())
-    return DataFrame(to_data_frame(batches._jrdd, java_schema, java_session), session)
+    def batches_of(texts: Any) -> Any:
+        batches = texts.mapPartitions(read_serialized)
+        batches._bypass_serializer = True
+        return batches
+
+    # The batches are kept as they are: as rows they would be millions of objects.
+    held, is_safe = copies.hold(app, items, batches_of)
+    return _decoded(app, session, held, schema, arrow_schema), is_safe
 
 
-def _held_as_rows(app: SparkApp, session: Any, texts: Any, read: BatchReader, schema: Any) -> Any:
+def _decoded(app: SparkApp, session: Any, batches: Any, schema: Any, arrow_schema: Any) -> Any:
+    """Returns a DataFrame that decodes a JavaRDD of batches each time that it is read."""
     from pyspark.sql import DataFrame
 
-    def read_column(text_batches):  # type: ignore[no-untyped-def]
-        return read(text for batch in text_batches for text in batch[0].to_pylist())
+    java_session = session._jsparkSession
+    if to_data_frame := _batch_decoder(app):
+        return DataFrame(to_data_frame(batches, java_session.parseDataType(schema.json()), java_session), session)
 
-    encoder = app.jvm.org.apache.spark.sql.Encoders.STRING()
-    java_frame = session._jsparkSession.createDataset(texts._jrdd.rdd(), encoder).toDF()
-    rows = DataFrame(java_frame, session).mapInArrow(read_column, schema)
-    return rows.localCheckpoint(eager=True)
+    def decode(columns):  # type: ignore[no-untyped-def]
+        import pyarrow as pa
+
+        for column in columns:
+            for batch in column[0]:
+                yield pa.ipc.read_record_batch(pa.py_buffer(batch.as_py()), arrow_schema)
+
+    encoder = app.jvm.org.apache.spark.sql.Encoders.BINARY()
+    return DataFrame(java_session.createDataset(batches.rdd(), encoder).toDF(), session).mapInArrow(decode, schema)
 
 
-def _held_through_connect(session: Any, texts: list[str], read: BatchReader, schema: Any) -> Any:
+def _held_through_connect(app: Application, session: Any, texts: list[str], read: BatchReader, schema: Any) -> Any:
     def read_indexes(index_batches):  # type: ignore[no-untyped-def]
         return read(texts[index] for batch in index_batches for index in batch[0].to_pylist())
 
     indexes = session.range(0, len(texts), numPartitions=len(texts))
-    return connect_jobs.local_checkpoint(indexes.mapInArrow(read_indexes, schema))
+    try:
+        return connect_jobs.local_checkpoint(indexes.mapInArrow(read_indexes, schema), copies.storage_level())
+    except Exception as error:
+        if full := copies.full_executor(error):
+            raise copies.no_room(app, full) from error
+        raise
 
 
 def _batch_decoder(app: SparkApp) -> Any:

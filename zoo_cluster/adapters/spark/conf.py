@@ -45,7 +45,7 @@ def initial_executors(conf: Conf) -> int:
 
 
 def executor_idle_timeout_s(conf: Conf) -> float:
-    text = conf.get("spark.dynamicAllocation.executorIdleTimeout", "60s").strip().lower()
+    text = conf.get("spark.dynamicAllocation.executorIdleTimeout", "60s").lower()
     amount, unit = re.findall(r"(\d+)([a-z]*)", text)[0]  # Spark has checked it
     return int(amount) * _SECONDS[unit]
 

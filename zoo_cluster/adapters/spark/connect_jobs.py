@@ -77,9 +77,9 @@ class Job:
         return [json.loads(text) for (text,) in indexes.select(run_task("id")).collect()]
 
 
-def local_checkpoint(frame: Any) -> Any:
+def local_checkpoint(frame: Any, level: Any) -> Any:
     """Returns a DataFrame that the executors hold for as long as it is referred to, or until the session ends."""
-    held = frame.localCheckpoint(eager=True)
+    held = frame.localCheckpoint(eager=True, storageLevel=level)
     _checkpoints.add(held._plan)
     return held
 

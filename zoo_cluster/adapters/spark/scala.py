@@ -16,3 +16,10 @@ def any_class_tag(jvm: Any) -> Any:
 def strings(collection: Any) -> list[str]:
     """Returns the items of a collection of ids, in one call to the JVM."""
     return [item for item in collection.mkString(",").split(",") if item]
+
+
+def private_field(jvm: Any, class_name: str, name: str, instance: Any) -> Any:
+    """Reads a field of one of Spark's classes. It calls no method of `instance`: Py4J cannot on 4.3's SparkEnv."""
+    field = jvm.java.lang.Class.forName(f"org.apache.spark.{class_name}").getDeclaredField(name)
+    field.setAccessible(True)
+    return field.get(instance)
