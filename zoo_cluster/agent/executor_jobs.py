@@ -1,5 +1,7 @@
 """Short jobs for a Spark task that start no node. Each returns its executor's id and a plain result."""
 
+import os
+import time
 from contextlib import closing
 from typing import Any
 
@@ -9,7 +11,7 @@ from ..model.specs import ClusterSpec, NodeSpec
 from ..policy.memory import Budget
 from ..protocol import codec
 from ..protocol.task import ExecutorCheck, ProbeMe, ProbeResult
-from ..system import command, network, node_dir
+from ..system import command, network, node_dir, procs
 from . import preflight, task
 
 PROBE_TIMEOUT_S = 20
@@ -25,6 +27,18 @@ def describe(archive: bytes) -> tuple[str, tuple[str, int | None]]:
     """Gives the host's name and the executor's cores."""
     here = executor.whereabouts()
     return here.executor, (network.host_name(), here.cores)
+
+
+def local_dirs(archive: bytes) -> tuple[str, tuple[str, str]]:
+    """Gives the host's name, and the folders in which the executor keeps Spark's blocks."""
+    return executor.whereabouts().executor, (network.host_name(), os.environ.get("SPARK_LOCAL_DIRS", ""))
+
+
+def age(archive: bytes) -> tuple[str, float]:
+    """Gives the seconds since the executor's JVM started."""
+    here = executor.whereabouts()
+    _, started_at_ticks = here.jvm
+    return here.executor, time.clock_gettime(time.CLOCK_BOOTTIME) - started_at_ticks / procs.TICKS
 
 
 def sweep(archive: bytes) -> tuple[str, tuple[str, int, int]]:
