@@ -8,13 +8,19 @@ import pyarrow as pa
 
 from ..adapters.ray import blocks as ray_blocks
 from ..adapters.spark import arrow as spark_arrow
+from ..adapters.spark import copies
 from ..adapters.spark.application import Application
 from ..model.errors import ClusterError, ConfigError
 from ..system import bundle
-from . import conversion, ray_tasks, schemas
+from . import block_io, conversion, ray_tasks, schemas
 from .placement import Store
 from .ray_tasks import StagedBlock
 from .stores import Stores
+
+_ONE_COPY = (
+    "No other executor could take a second copy of the DataFrame, so it will not survive the loss of an executor. "
+    "Their disks may be full: their logs tell."
+)
 
 
 class NodeLostError(ClusterError):
@@ -54,15 +60,29 @@ class FrameBuilder:
         return f"{self._prefix}-{index}"
 
     def _stage(self, indexes: list[int], held: list[Store], schema: Any) -> dict[int, StagedBlock]:
-        cores = {store.ray_node_id: store.cores for store in held}
+        """Has each block written on the node that has it, or on another if that node's disk refuses it."""
+        staged: dict[int, StagedBlock] = {}
+        refusals: dict[str | None, str] = {}  # by Ray's id of the node
+        while waiting := [index for index in indexes if index not in staged]:
+            willing = [store for store in held if store.ray_node_id not in refusals]
+            if not willing:
+                raise ClusterError(block_io.no_room(refusals.values()))
+            for index, result in zip(waiting, self._try_staging(waiting, willing, schema), strict=True):
+                if isinstance(result, ray_tasks.Refusal):
+                    refusals[result.ray_node_id] = result.reason
+                else:
+                    staged[index] = result
+        return dict(sorted(staged.items()))
+
+    def _try_staging(self, indexes: list[int], stores: list[Store], schema: Any) -> list[Any]:
+        cores = {store.ray_node_id: store.cores for store in stores}
         places = ray_blocks.holders([self._refs[index] for index in indexes])
         calls = []
         for index, place in zip(indexes, places, strict=True):
-            if place not in cores:  # a small block, or one on the driver or on a node that is leaving
-                place = held[index % len(held)].ray_node_id
+            if place not in cores:  # a small block, or one on the driver or on a node that is leaving or full
+                place = stores[index % len(stores)].ray_node_id
             calls.append(ray_blocks.Call(place, (self._name(index), self._refs[index], schema)))
-        results = ray_blocks.get(ray_blocks.run_all(ray_tasks.stage_block, calls, cores))
-        return dict(zip(indexes, results, strict=True))
+        return ray_blocks.get(ray_blocks.run_all(ray_tasks.stage_block, calls, cores))
 
     def _read(self, staged: dict[int, StagedBlock], schema: Any) -> Any:
         sources = self._sources(staged)
@@ -71,12 +91,18 @@ class FrameBuilder:
             store = sources[block.ray_node_id]
             items.append((json.dumps([self._name(index), store.address, store.folder, block.rows]), store.executor))
         read = bundle.portable("data.spark_tasks", "read_blocks", self._stores.secret)
+        copies.await_peers(self._app, {store.executor for store in sources.values() if store.executor})
         try:
             with self._app.described("take a Dataset from Ray"):
-                return spark_arrow.held_frame(self._app, self._session, items, read, schema)
+                frame, is_safe = spark_arrow.held_frame(
+                    self._app, self._session, items, read, schema, schemas.arrow_schema(schema)
+                )
         except Exception:
             self._sources(staged)
             raise
+        if not is_safe:
+            warnings.warn(_ONE_COPY, stacklevel=2)
+        return frame
 
     def _sources(self, staged: dict[int, StagedBlock]) -> dict[str | None, Store]:
         """Returns the stores by Ray's id of their node. Raises NodeLostError if one with a block is gone."""
