@@ -4,7 +4,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
-DATA = ["ray[data]", "pyarrow", "pandas"]
+DATA = ["ray[data]", "pyarrow>=16", "pandas"]
 YARN = ["conda-pack", "venv-pack", "setuptools"]
 
 setup(

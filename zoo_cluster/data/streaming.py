@@ -19,7 +19,7 @@ from ..protocol.calls import Requester
 from ..protocol.client import GetProgress
 from ..protocol.streaming import DispatcherAddress
 from ..system import bundle
-from . import schemas, streaming_options
+from . import arrow_version, schemas, streaming_options
 from .streaming_dispatcher import Dispatcher
 
 
@@ -44,6 +44,7 @@ class Streaming:
 
     def map_batches(self, df: Any, fn: Any, schema: Any, batch_size: int | None, **options: Any) -> Any:
         schemas.require_libraries()
+        arrow_version.require()
         _check_frame(df)
         streaming_options.check_batch_size(batch_size)
         spark_schema = schemas.parse_schema(df.sparkSession, schema)

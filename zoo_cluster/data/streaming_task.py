@@ -35,7 +35,7 @@ from ..protocol.streaming import (
 from ..system import network
 from ..system.acceptor import hang_up
 from ..system.channel import Channel
-from . import streaming_link
+from . import arrow_version, streaming_link
 from .streaming_input import TaskInput
 from .streaming_link import BatchLink, FrameKind
 
@@ -57,6 +57,7 @@ def map_partition(
     """The function that mapInArrow runs."""
     from pyspark import TaskContext
 
+    arrow_version.require()
     dispatcher = codec.from_plain(DispatcherAddress, plain_dispatcher)
     join = JoinPool(pool_id, uuid.uuid4().hex, TaskContext.get().stageId(), network.host_name())
     task_input = TaskInput(batches)
