@@ -1,7 +1,8 @@
 """Ray tasks that work on blocks of rows where those lie, also while actors hold every CPU."""
 
+import os
 import threading
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import ray
 import ray.data
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ...model.errors import ConfigError
+from ...model.errors import ClusterError, ConfigError
+from ...system import network, node_dir
 from . import patches
 from .driver import replaced
 
@@ -27,13 +29,15 @@ def run_all(function: Callable[..., Any], calls: Sequence[Call], cores: Mapping[
     """Runs each call as a task, and returns the references to the results once all are there.
 
     A node gets as many at a time as it has cores. Ray would start a worker for each, which costs more than the task.
+    A node whose object store is full, and whose disk has no room to spill to, leaves its calls to the others.
     """
     task = ray.remote(**_ON_EXECUTORS, **options)(function)
     waiting: dict[str | None, deque[int]] = defaultdict(deque)  # positions in `calls`, by node
     for index, call in enumerate(calls):
         waiting[call.node].append(index)
     refs: list[Any] = [None] * len(calls)
-    running: dict[Any, str | None] = {}  # nodes, by reference
+    running: dict[Any, tuple[str | None, int]] = {}  # node and position, by reference
+    full: list[str] = []
 
     def start_next(node: str | None) -> None:
         if not waiting[node]:
@@ -42,17 +46,58 @@ def run_all(function: Callable[..., Any], calls: Sequence[Call], cores: Mapping[
         strategy = NodeAffinitySchedulingStrategy(node, soft=True) if node in cores else "DEFAULT"
         ref = task.options(scheduling_strategy=strategy).remote(*calls[index].arguments)
         refs[index] = ref
-        running[ref] = node
+        running[ref] = node, index
 
-    all_cores = max(1, sum(cores.values()))
-    for node in waiting:
-        for _ in range(cores.get(node) or all_cores):
-            start_next(node)
+    def fill_nodes() -> None:
+        busy = Counter(node for node, _ in running.values())
+        for node in list(waiting):
+            for _ in range((cores.get(node) or max(1, sum(cores.values()))) - busy[node]):
+                start_next(node)
+
+    def leave_to_others(node: str, index: int) -> None:
+        if node not in full:
+            full.append(node)
+        others = [other for other in cores if other not in full]
+        if not others:
+            raise _no_room_to_spill(full)
+        for moved in (index, *waiting.pop(node, ())):
+            waiting[others[moved % len(others)]].append(moved)
+
+    fill_nodes()
     while running:
         finished, _ = ray.wait(list(running), num_returns=1, fetch_local=False)
-        freed_node = running.pop(finished[0])
-        start_next(freed_node)
+        freed_node, index = running.pop(finished[0])
+        if freed_node and _ran_out_of_disk(finished[0]):
+            leave_to_others(freed_node, index)
+            fill_nodes()
+        else:
+            start_next(freed_node)
     return refs
+
+
+def _ran_out_of_disk(ref: Any) -> bool:
+    """Fetches no block: an error is small, so this process has it, and no node does."""
+    if holders([ref]) != [None]:
+        return False
+    try:
+        ray.get(ref, timeout=0)
+    except ray.exceptions.RayError as error:
+        return isinstance(getattr(error, "cause", error), ray.exceptions.OutOfDiskError)
+    return False
+
+
+def _no_room_to_spill(nodes: list[str]) -> ClusterError:
+    describe = ray.remote(**_ON_EXECUTORS)(_describe_spill_folder)
+    places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes]
+    folders = ray.get([describe.options(scheduling_strategy=place).remote() for place in places])
+    return ClusterError(
+        f"The rows do not fit Ray's object stores, and the disks to spill to are over 95% full ({'; '.join(folders)}). "
+        "Free some space there, or raise object_store_memory."
+    )
+
+
+def _describe_spill_folder() -> str:
+    return f"{network.host_name()}: {os.path.realpath(os.path.join(os.environ[node_dir.MARKER], 'spill'))}"
 
 
 def get(refs: list[Any]) -> list[Any]:
