@@ -87,14 +87,17 @@ def full_store(node):
     return small_disk(node.host, f"{spill_folder(node)}/blocks")
 
 
-def full_block_manager(host):
-    """Spark makes each of its subfolders only once, so they are all there on both disks."""
-    root = lab.path_on(host, "/tmp")
-    folder = max(root.glob("spark-*/executor-*/blockmgr-*"), key=lambda path: path.stat().st_ctime)
-    subfolders = [f"{number:02x}" for number in range(64)]
-    for name in subfolders:
-        (folder / name).mkdir(exist_ok=True)
-    return small_disk(host, str("/tmp" / folder.relative_to(root)), subfolders)
+@contextmanager
+def full_block_manager(node):
+    """Spark spreads its blocks over 64 subfolders of the local dir, in which the node's own folder lies too."""
+    local_dir = Path(spill_folder(node)).parents[1]
+    for_each = "for n in $(seq 0 63); do folder=$0/$(printf %02x $n); {}; done"
+    mount = "mkdir -p $folder && mount -t tmpfs -o size=100k none $folder"
+    lab.run_on(node.host, "sh", "-ec", for_each.format(mount), local_dir)
+    try:
+        yield f"{node.host}: {local_dir}"
+    finally:
+        lab.run_on(node.host, "sh", "-ec", for_each.format("umount --lazy $folder"), local_dir)
 
 
 def test_a_full_disk_fails_a_transfer_only_if_no_other_has_room(spark, start, monkeypatch):
@@ -105,15 +108,15 @@ def test_a_full_disk_fails_a_transfer_only_if_no_other_has_room(spark, start, mo
     with_room = ctx.from_spark(numbers(spark))
     with ExitStack() as disks:
         first_store = disks.enter_context(full_store(first))
-        first_local_dir = Path(disks.enter_context(full_block_manager(first.host))).parent
+        first_place = disks.enter_context(full_block_manager(first))
         assert ctx.from_spark(numbers(spark)).to_pandas()["id"].tolist() == list(range(ROWS))
         with pytest.warns(UserWarning, match="No other executor could take a second copy"):
             assert is_whole(ctx.to_spark(with_room))
 
-        with full_block_manager(second.host) as folder, pytest.raises(ClusterError, match="no room") as raised:
+        with full_block_manager(second) as second_place, pytest.raises(ClusterError, match="no room") as raised:
             ctx.to_spark(with_room)
-        assert f"{first.host}: {first_local_dir}" in str(raised.value)
-        assert f"{second.host}: {Path(folder).parent}" in str(raised.value)
+        assert first_place in str(raised.value)
+        assert second_place in str(raised.value)
 
         second_store = disks.enter_context(full_store(second))
         for transfer in (lambda: ctx.from_spark(numbers(spark)), lambda: ctx.to_spark(with_room)):

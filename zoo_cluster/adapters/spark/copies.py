@@ -16,6 +16,7 @@ import re
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -140,6 +141,8 @@ def _joined(app: SparkApp, parts: list[Any]) -> Any:
 
 def _complete_copies(app: SparkApp, rdd: Any) -> bool:
     """Orders the second copies that are missing. Returns False if one could not be made, although there is a peer."""
+    from py4j.protocol import Py4JError
+
     master = scala.private_field(app.jvm, "SparkEnv", "blockManager", app.scala.env()).master()
     block_id = app.jvm.org.apache.spark.storage.RDDBlockId
     rdd_id = rdd.id()
@@ -149,7 +152,8 @@ def _complete_copies(app: SparkApp, rdd: Any) -> bool:
         if not holders:
             raise ClusterError("Executors were lost while Spark took the rows. Call to_spark() again.")
         if len(holders) < COPIES and master.getPeers(holders[0]).nonEmpty():
-            _order_copy(app, block, holders[0])
+            with suppress(Py4JError):  # the holder has just gone, or a vendor's Spark has other fields
+                _order_copy(app, block, holders[0])
             if len(_holders(master, block)) < COPIES:
                 return False
     return True
