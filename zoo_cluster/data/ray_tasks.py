@@ -27,6 +27,7 @@ class StagedBlock:
     rows: int
     source_columns: list[str]
     schema: Any  # as it was written
+    null_columns: list[str]
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,8 @@ def stage_block(name: str, block: Any, schema: Any) -> StagedBlock | Refusal:
             block_io.write_file(_own_path(name), table.to_batches(batch_rows))
         except OSError as error:
             return Refusal(ray_node_id, f"{network.host_name()}: {block_store.explain(_own_path(name), error)}")
-    return StagedBlock(ray_node_id, rows, source_columns, table.schema)
+    null_columns = [name for name in table.schema.names if table[name].null_count == rows]
+    return StagedBlock(ray_node_id, rows, source_columns, table.schema, null_columns)
 
 
 def _as_arrow(block: Any) -> Any:
