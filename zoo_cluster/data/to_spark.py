@@ -63,8 +63,8 @@ class FrameBuilder:
         """Has each block written on the node that has it, or on another if that node's disk refuses it."""
         staged: dict[int, StagedBlock] = {}
         refusals: dict[str | None, str] = {}  # by Ray's id of the node
+        willing = held
         while waiting := [index for index in indexes if index not in staged]:
-            willing = [store for store in held if store.ray_node_id not in refusals]
             if not willing:
                 raise ClusterError(block_io.no_room(refusals.values()))
             for index, result in zip(waiting, self._try_staging(waiting, willing, schema), strict=True):
@@ -72,6 +72,8 @@ class FrameBuilder:
                     refusals[result.ray_node_id] = result.reason
                 else:
                     staged[index] = result
+            others = [store for store in willing if store.ray_node_id not in refusals]
+            willing = others if others != willing else []  # the rest are lost, so Ray has used a full one again
         return dict(sorted(staged.items()))
 
     def _try_staging(self, indexes: list[int], stores: list[Store], schema: Any) -> list[Any]:
