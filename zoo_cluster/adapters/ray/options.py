@@ -11,7 +11,6 @@ from ...model.parsers import LAST_PORT, suggestion
 from ...model.specs import ClusterSpec, NodeSpec
 from ...policy.memory import Budget
 from ...system import network
-from .. import versions
 
 Options = dict[str, Any]
 HEAD_ONLY = {"port", "include-dashboard", "dashboard-host", "dashboard-port", "ray-client-server-port", "system-config"}
@@ -20,6 +19,8 @@ AS_SETTINGS = {"temp-dir": "temp_dir", "port": "redis_port", "include-dashboard"
 # Options that the user may not give, each with the setting to use instead.
 OWNED = {"head": "head", "address": "head", "block": None, "node-ip-address": None, "temp-dir": None}
 UV_RUN_SWITCH = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+# With statistics off, Ray's API server still posts a report that says so. Without a URL that fails before it connects.
+NO_USAGE_REPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 _JSON_OPTIONS = ("resources", "system-config")
 _TRUE_FLAG_VALUES = ("true", "yes", "on", "1", "", "none")
 _DAEMON_PORTS = (
@@ -33,7 +34,7 @@ _DAEMON_PORTS = (
 _HEAD_PORTS = ("port", "dashboard-port", "ray-client-server-port")
 _PORT_OPTION = re.compile(r"(.*-)?port(s|-list)?")
 _PRELOAD_VARIABLE = "RAY_preload_python_modules"
-_WORKER_PRELOAD = "zoo_cluster.adapters.ray.worker_preload"
+_WORKER_PRELOAD = "zoo_cluster.storage.worker_preload,zoo_cluster.adapters.ray.worker_preload"
 _TIMEOUT_MARK_MS = 7  # no other library's sockets have so odd a timeout, so `lost_connections` can tell Ray's by it
 _WEEK_S = 7 * 86400
 _HEALTH_CHECK_FAILURES = 3
@@ -183,7 +184,7 @@ def link_environment(lease: float) -> dict[str, str]:
     keepalive_timeout_ms = int((lease + 10) * 1000)
     return {
         "RAY_USAGE_STATS_ENABLED": "0",
-        versions.PYTHON_MATCH_VARIABLE: "minor",
+        "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor",
         "RAY_grpc_keepalive_timeout_ms": str(keepalive_timeout_ms),
         "RAY_grpc_client_keepalive_timeout_ms": str(keepalive_timeout_ms + _TIMEOUT_MARK_MS),
         "RAY_gcs_rpc_server_reconnect_timeout_s": str(_WEEK_S),  # at this timeout Ray ends the process

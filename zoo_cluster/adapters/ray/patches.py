@@ -126,7 +126,7 @@ EXPLAIN_OUTAGE = Patch(
     needs=(
         "ray._private.worker:Worker.check_connected",
         "ray._private.worker:_internal_kv_reset",
-        "ray._private.state:GlobalState._connect_and_get_accessor or ray._private.state:GlobalState._check_connected",
+        "ray._private.state:GlobalState._connect_and_get_accessor",
     ),
     without="while the head is rebuilt, some calls raise Ray's own errors instead of HeadLostError",
 )
@@ -159,13 +159,11 @@ REREAD_TOKEN = Patch(
     reason="Ray keeps the first token that it finds.",
     needs=("ray._raylet:AuthenticationTokenLoader.instance", "ray._raylet:AuthenticationTokenLoader.reset_cache"),
     without="a second cluster in this process needs the first one's token: set RAY_AUTH_TOKEN",
-    since=versions.TOKENS_SINCE,
 )
 KEEP_TOKEN = Patch(
     reason="Ray retries a call that waited for a lost GCS, even after the stop, and aborts if it then has no token.",
     needs=("ray._private.worker:ensure_token_if_auth_enabled",),
     without="after a lost head, Ray may end this process when the cluster has stopped",
-    since=versions.TOKENS_SINCE,
 )
 DETACH_AT_SHUTDOWN = Patch(
     reason="An attached client must end its node, and stay away from the next head, once it has left Ray.",
@@ -207,10 +205,18 @@ BLOCKS_IN_PLACE = Patch(
     needs=("ray.data.read_api:cached_remote_fn",),
     without="from_spark() needs a free CPU, and may copy blocks between nodes",
 )
-STORAGE_HINT = Patch(
-    reason="For a storage path that the nodes do not share, Ray advises a bucket or NFS, and not `ctx.storage`.",
-    needs=("ray.exceptions:RayTaskError",),
-    without="Ray's error for such a path does not name `ctx.storage`",
+DATA_PATHS = Patch(
+    reason="Ray Data takes a plain path for a folder that all nodes share, and writes to each node's own disk.",
+    needs=(
+        "ray.data.datasource:FileBasedDatasource.__init__(filesystem)",
+        "ray.data.datasource.file_datasink:_FileDatasink.__init__(filesystem)",
+    ),
+    without="in Ray Data a plain path means each node's own disk: pass `filesystem=ctx.storage.filesystem`",
+)
+RUN_PATHS = Patch(
+    reason="Train and Tune take a plain `storage_path`, and a checkpoint's folder, for one that all nodes share.",
+    needs=("ray.train._internal.storage:StorageContext.__init__(storage_filesystem)",),
+    without="Train and Tune need `RunConfig(**ctx.storage)`",
 )
 CHECKPOINT_UPLOAD = Patch(
     reason="Ray uploads a checkpoint with PyArrow's copy_files, which is slow with a file system in Python.",
@@ -327,6 +333,11 @@ WORKER_SETUP = Patch(
     reason="A runtime_env's PYTHONPATH hides the module that ends a worker's connections to lost hosts.",
     needs=("ray._private.parameter:RayParams(setup_worker_path)", "ray._private.workers.setup_worker:parser"),
     without="a worker whose runtime_env sets PYTHONPATH prints an import error, and waits minutes for a lost host",
+)
+SPILL_FOLDER = Patch(
+    reason="Older releases hand the workers of every node the head's folder for spilled objects.",
+    needs=("ray._private.parameter:RayParams(worker_path)",),
+    without="spilled objects may stay on the executors' hosts",
 )
 
 # The fast start. It is made whole or not at all.

@@ -89,13 +89,17 @@ def _adapt_agent(link: socket.socket) -> None:
 
     site_class = web.TCPSite
     wait_for_termination = Server.wait_for_termination
+    bound_ports: dict[str, int] = {}
 
     def private_site(runner: Any, host: str, port: int) -> Any:
         return site_class(runner, PRIVATE_IP, port, reuse_port=True)  # it asks twice, for two addresses
 
     def privately(add_port: Any) -> Any:
         def add_private_port(server: Any, address: str, *credentials: Any) -> Any:
-            return add_port(server, f"{PRIVATE_IP}:{address.rpartition(':')[2]}", *credentials)
+            port = address.rpartition(":")[2]
+            if port not in bound_ports:  # some releases ask twice here too
+                bound_ports[port] = add_port(server, f"{PRIVATE_IP}:{port}", *credentials)
+            return bound_ports[port]
 
         return add_private_port
 
@@ -111,29 +115,17 @@ def _adapt_agent(link: socket.socket) -> None:
 
 
 def _appear_as_child_of(raylet_pid: int) -> None:
-    """The agent takes its parent for the raylet, and in older releases that one's children for the workers."""
+    """The agent takes its parent for the raylet."""
     import psutil  # Ray ships it
 
     parent_of = psutil.Process.parent
-    children_of = psutil.Process.children
 
     def parent(process: Any) -> Any:
         if process.pid == os.getpid():
             return psutil.Process(raylet_pid)
         return parent_of(process)
 
-    def children(process: Any, recursive: bool = False) -> Any:
-        if process.pid != raylet_pid:
-            return children_of(process, recursive)
-        found = {psutil.Process()}
-        for forked in children_of(psutil.Process(os.getppid()), True):
-            with suppress(psutil.Error):
-                if forked.name().startswith("ray::"):
-                    found.add(forked)
-        return list(found)
-
     psutil.Process.parent = parent  # type: ignore[method-assign,assignment]
-    psutil.Process.children = children  # type: ignore[method-assign,assignment]
 
 
 class _AgentWaker:
