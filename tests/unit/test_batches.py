@@ -2,6 +2,7 @@
 
 import copy
 import datetime as dt
+import json
 import os
 import random
 from decimal import Decimal
@@ -113,6 +114,9 @@ def test_a_function_gets_rays_types_unless_they_would_round():
             lambda x: x + np.timedelta64(1, "ns"),
             pa.array([1], pa.timestamp("ns", "UTC")),
         ),
+        (pa.array([[1], [2, 3]]), lambda x: [row[:1] * 2 for row in x], pa.array([[2], [4]])),
+        (pa.array([None], pa.string()), lambda x: pd.Series(x).astype(float), pa.array([None], pa.float64())),
+        (pa.array(["a", "b"]), lambda _: [0, NAN], pa.array([0, NAN])),
         (pa.array(["a"]), lambda _: np.array([b"a\0b"]), pa.array([b"a\0b"])),
         (pa.array(["a"]), lambda _: np.array(["a\0b"]), pa.array(["a\0b"])),
         (pa.array(["a"]), lambda _: np.array([b"a", b"bc"]), pa.array([b"a", b"bc"])),
@@ -129,9 +133,20 @@ def test_rows_keep_a_type_that_the_function_chose():
     assert result.schema.types == [pa.float64(), pa.timestamp("us")]
 
 
+def test_a_renamed_column_keeps_its_values():
+    table = pa.table({"ids": [[BIG, None], [1, 2]]})
+    assert_same(on_dataset(lambda batch: {"new": batch["ids"]}, table), table.rename_columns(["new"]))
+
+
+def test_a_files_footer_has_the_types_of_all_its_blocks_and_no_key():
+    tables = [pa.table({"key": [1], "span": [dt.timedelta(1)], "new": [text]}) for text in (None, "a")]
+    footer = json.loads(parquet.for_spark(tables, ["key"]).schema.metadata[parquet.SPARK_SCHEMA_KEY])
+    assert [field["type"] for field in footer["fields"]] == ["interval day to second", "string"]
+
+
 def test_new_arrays_and_unknown_objects_are_left_to_ray():
     def embed(batch):
-        return {"list": [row * 2 for row in batch["list"]], "new": np.ones((2, 3)), "thing": [object(), object()]}
+        return {"list": np.stack(batch["list"]), "new": np.ones((2, 3)), "thing": [object(), object()]}
 
     kinds = [kind.extension_name for kind in on_dataset(embed, pa.table({"list": [[1.0], [2.0]]})).schema.types]
     assert ["tensor" in kind for kind in kinds] == [True, True, False]
@@ -142,6 +157,7 @@ def test_new_arrays_and_unknown_objects_are_left_to_ray():
     [
         ([BIG, None], lambda x: x.astype(float), "batch_format='pyarrow'"),
         ([None, NAN, 1.0], lambda x: np.where(np.isnan(x), np.nan, x), "batch_format='pyarrow'"),
+        ([b"ab\0", b"abc"], lambda x: np.array(list(x)), "dtype=object"),
         ([b"\xff\0", b"\xff\1"], lambda x: x.astype("S2"), "dtype=object"),
     ],
 )

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..model.errors import ConfigError
 from . import arrays, conversion, objects, restoring
@@ -27,6 +28,7 @@ class Batch:
         self._names = set(table.schema.names)
         self._sources: dict[str, Any] = {}  # the table's columns, each in one piece
         self._given: dict[str, np.ndarray] = {}  # what `arrays` has made of each column
+        self._handed_out: dict[int, tuple[str, np.ndarray]] = {}  # by the array's id
         self.value: Any = table
 
     def result_in_schema(self, result: Any, schema: pa.Schema) -> pa.Table:
@@ -49,6 +51,7 @@ class Batch:
         """Converts one result of the function. Raises ConfigError for a column whose values cannot be known."""
         converted = {}
         for name, values in _columns_of(result).items():
+            self._follow_rename(name, values)
             try:
                 converted[name] = self._to_arrow_or_by_ray(name, values, by_ray)
             except UnknowableValue as error:
@@ -56,6 +59,12 @@ class Batch:
         _check_lengths(converted)
         fields = [self._field_of(name, column) for name, column in converted.items()]
         return pa.Table.from_arrays(list(converted.values()), schema=pa.schema(fields))
+
+    def _follow_rename(self, name: str, values: Any) -> None:
+        if name not in self._names and id(values) in self._handed_out:
+            old_name, _ = self._handed_out[id(values)]
+            self._sources[name] = self._source(old_name)
+            self._given[name] = self._given[old_name]
 
     def _field_of(self, name: str, column: Any) -> pa.Field:
         if name not in self._names:
@@ -84,14 +93,8 @@ class Batch:
         is_array = getattr(first, "ndim", 0) > 0
         if source is None or not pa.types.is_nested(source.type):
             return is_array or isinstance(first, (Mapping, list, tuple))
-        return is_array and np.asarray(first).dtype.kind in "biufc" and not self._has_given(name, values)
-
-    def _has_given(self, name: str, rows: Any) -> bool:
-        """Tells whether each of these arrays is one that the function got in that column."""
-        given = [row for row in self._given.get(name, ()) if isinstance(row, np.ndarray)]
-        identities = set(map(id, given))
-        others = [row for row in rows if getattr(row, "ndim", 0) and id(row) not in identities]
-        return not others or _contents(others) <= _contents(given)
+        is_row_as_given = name in self._given and getattr(first, "ndim", 0) == 1
+        return is_array and np.asarray(first).dtype.kind in "biufc" and not is_row_as_given
 
     def _to_arrow(self, name: str, values: Any, wanted: Any = None) -> Any:
         if isinstance(values, (pa.Array, pa.ChunkedArray)) and not self._given:
@@ -103,6 +106,8 @@ class Batch:
             raise TypeError(f"a column must be an array or a list, not {type(values).__name__}")
         if source is not None and wanted and pa.types.is_floating(wanted) and pa.types.is_integer(source.type):
             source = None  # the schema asks for the rounding
+        if source is not None and _has_lost_zeros(values, source):
+            raise UnknowableValue(objects.PADDED_BYTES)
         hint = wanted or (None if source is None else source.type)
         array = pa.array(values) if _has_pandas_type(values) else values
         return restoring.restore(objects.to_array(array, hint), source, self._origin_of(name, values))
@@ -114,13 +119,14 @@ class Batch:
 
     def _give(self, name: str, writable: bool) -> np.ndarray:
         values = arrays.to_numpy(self._source(name), writable=writable)
+        self._handed_out[id(values)] = (name, values)
         self._given[name] = values.copy() if values.dtype == object else values  # the function may change its own
         return values
 
     def _is_untouched(self, name: str, values: Any) -> bool:
         """This only saves time. A nested column does not qualify, because its rows can be changed in place."""
         given = self._given.get(name)
-        if given is None or not isinstance(values, np.ndarray) or pa.types.is_nested(self._table[name].type):
+        if given is None or not isinstance(values, np.ndarray) or pa.types.is_nested(self._source(name).type):
             return False
         return values.dtype == given.dtype == object and values.ndim == 1 and values.tobytes() == given.tobytes()
 
@@ -159,8 +165,9 @@ class PandasBatch(Batch):
         self.value = pandas.DataFrame(columns, copy=False)
 
 
-def _contents(rows: list[Any]) -> set[tuple[Any, bytes]]:
-    return {(array.dtype, array.tobytes()) for array in map(np.asarray, rows)}
+def _has_lost_zeros(values: Any, source: Any) -> bool:
+    is_padded = isinstance(values, np.ndarray) and values.dtype.kind == "S"
+    return is_padded and source.type == pa.binary() and bool(pc.any(pc.ends_with(source, "\0")).as_py())
 
 
 def _holds_objects(values: Any) -> bool:

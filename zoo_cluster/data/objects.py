@@ -8,6 +8,7 @@ import math
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ import pyarrow as pa
 from . import lists
 
 _EXTENSION_NAME = "ray.data.arrow_pickled_object"
+PADDED_BYTES = (
+    "NumPy's type S cannot tell zeros at the end of a byte string from padding. "
+    "Return a list of bytes, or an array with dtype=object"
+)
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 
 
@@ -93,10 +98,7 @@ def _from_padded_bytes(values: np.ndarray) -> Any:
     strings = values.tolist()
     has_shorter = any(len(string) < values.itemsize for string in strings)
     if has_shorter and not _is_text(b"\n".join(strings)):
-        raise UnknowableValue(
-            f"NumPy's type {values.dtype} cannot tell zeros at the end of a byte string from padding. "
-            "Return a list of bytes, or an array with dtype=object"
-        )
+        raise UnknowableValue(PADDED_BYTES)
     return pa.array(strings, pa.binary())
 
 
@@ -105,9 +107,10 @@ def _is_text(data: bytes) -> bool:
 
 
 def _from_scalars(values: Any) -> Any:
-    array = pa.array(values, from_pandas=True)  # beside anything but floats, NaN is how pandas writes a null
-    if array.null_count and (pa.types.is_floating(array.type) or pa.types.is_null(array.type)):
-        return pa.array([None if type(value).__name__ in ("NAType", "NaTType") else value for value in values])
+    array = pa.array(values, from_pandas=True)  # beside anything but numbers, NaN is how pandas writes a null
+    if array.null_count and (array.type in (pa.null(), pa.int64()) or pa.types.is_floating(array.type)):
+        with suppress(pa.ArrowInvalid):  # an integer that no float holds
+            return pa.array([None if type(value).__name__ in ("NAType", "NaTType") else value for value in values])
     if pa.types.is_binary(array.type) and any(isinstance(value, str) for value in values):
         raise TypeError("it mixes texts and bytes")
     return array

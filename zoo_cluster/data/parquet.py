@@ -25,9 +25,10 @@ NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 _TIMESTAMP_KEY = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d{1,6})?")
 
 
-def for_spark(table: pa.Table) -> pa.Table:
-    """Returns the table as Spark would write it, with Spark's schema if Parquet's own does not tell all."""
-    spark_schema = _footer(table.schema)
+def for_spark(tables: list[pa.Table], keys: list[str]) -> pa.Table:
+    """Returns one task's rows as Spark would write them, with Spark's schema if Parquet's own does not tell all."""
+    table = pa.concat_tables(tables, promote_options="permissive")
+    spark_schema = _footer(pa.schema([field for field in table.schema if field.name not in keys]))
     for field in table.schema:
         stored = lists.rewritten(field.type, _as_stored)
         if stored != field.type:

@@ -38,7 +38,7 @@ def restore(array: Any, source: Any, origin: Origin) -> Any:
     kind = array.type
     if pa.types.is_floating(kind):
         array = _restore_nulls(array, source, origin)
-    if source is not None and array.null_count == len(array):
+    if source is not None and array.null_count == len(array) and _says_no_type(array, source):
         return pa.nulls(len(array), source.type)
     restore_nested = {pa.ListType: _restore_lists, pa.MapType: _restore_maps, pa.StructType: _restore_structs}
     if type(kind) in restore_nested:
@@ -52,6 +52,12 @@ def restore(array: Any, source: Any, origin: Origin) -> Any:
     if pa.types.is_timestamp(kind) and source is not None and _has_lost_zone(kind, source.type, origin):
         return array.cast(pa.timestamp(kind.unit, source.type.tz))
     return array
+
+
+def _says_no_type(nulls: Any, source: Any) -> bool:
+    """Ray's users get a column of voids as floats."""
+    is_void = pa.types.is_null(source.type) and nulls.type == pa.float32()
+    return is_void or pa.types.is_null(nulls.type) or not len(nulls)
 
 
 def field_for(array: Any, field: Any, allowed_nulls: int = 0) -> Any:
@@ -151,15 +157,15 @@ def _stands_for(array: Any, source: Any, origin: Origin) -> bool:
 
 
 def _stands_for_integers(floats: Any, source: Any, origin: Origin) -> bool:
-    if arrays.has_large_integers(source):
-        largest = pc.max(pc.abs(floats)).as_py()
-        if largest > arrays.MAX_EXACT_INTEGER and _has_no_new_numbers(floats, source):
-            raise UnknowableValue(
-                "its integers have come back as floats, which round them. "
-                "Keep their type, as with dtype=object or batch_format='pyarrow', or give the floats another name"
-            )
-        return False
-    return origin.was_numpy and bool(source.null_count) and _has_no_new_numbers(floats, source)
+    largest = pc.max(pc.abs(floats)).as_py() or 0
+    if largest <= arrays.MAX_EXACT_INTEGER:
+        return origin.was_numpy and bool(source.null_count) and _has_no_new_numbers(floats, source)
+    if _has_no_new_numbers(floats, source):
+        raise UnknowableValue(
+            "its integers have come back as floats, which round them. "
+            "Keep their type, as with dtype=object or batch_format='pyarrow', or give the floats another name"
+        )
+    return False
 
 
 def _fits_float32(doubles: Any) -> bool:

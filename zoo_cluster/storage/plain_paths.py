@@ -80,10 +80,21 @@ def for_own_io(named: Any) -> tuple[Any, Callable[[str], None] | None]:
 
 def _require_shared(filesystem: Any, path: str, format_name: str) -> None:
     if not isinstance(filesystem, LocalOrServed):
-        raise OSError(
-            f"{format_name} writes its files by itself, and {socket.gethostname()} does not share {path} with the "
-            "program. Use a URI such as s3://..., or a folder that all hosts mount."
-        )
+        raise _not_shared(path, format_name)
+
+
+def require_folder(named: Any, format_name: str) -> None:
+    """Runs in a write's task, for a folder that the program has."""
+    path = _plain(named)
+    if path is not None and _is_task() and not os.path.isdir(path):
+        raise _not_shared(path, format_name)
+
+
+def _not_shared(path: str, format_name: str) -> OSError:
+    return OSError(
+        f"{format_name} writes its files by itself, and {socket.gethostname()} does not share {path} with the "
+        "program. Use a URI such as s3://..., or a folder that all hosts mount."
+    )
 
 
 def check_unresolved_write(named: Any, folder: str, filesystem: Any) -> None:

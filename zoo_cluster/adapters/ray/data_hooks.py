@@ -27,7 +27,7 @@ class Hooks:
     map_batches: Callable[[Any, str, bool], Any]  # from fn, its format and whether it writes, to one for Arrow tables
     iter_batches: Callable[[Iterable[Any], str], Iterator[Any]]  # from Arrow tables to batches of a format
     rows_to_table: Callable[[Mapping[str, list[Any]], Any], Any]  # takes columns, and the table that the rows came from
-    before_parquet: Callable[[Any], Any]
+    before_parquet: Callable[[list[Any], list[str]], Any]  # from tables and the keys of their folders to one table
 
 
 def install(hooks: Hooks) -> None:
@@ -133,8 +133,10 @@ def _write_datasink(hooks: Hooks, plain: Any, ds: Any, /, datasink: Any, **optio
     return plain(ds, datasink, **options)
 
 
-def _write_parquet(before_parquet: Callable[[Any], Any], datasink: Any, blocks: Iterable[Any], ctx: Any) -> Any:
-    return type(datasink).write(datasink, (before_parquet(_as_table(block)) for block in blocks), ctx)
+def _write_parquet(before_parquet: Callable[..., Any], datasink: Any, blocks: Iterable[Any], ctx: Any) -> Any:
+    tables = [table for table in map(_as_table, blocks) if len(table)]
+    prepared = [before_parquet(tables, datasink.partition_cols or [])] if tables else []
+    return type(datasink).write(datasink, prepared, ctx)
 
 
 def _create_operator(

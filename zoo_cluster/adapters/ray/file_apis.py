@@ -127,6 +127,8 @@ def _wrap_data_class(resolver: Any, writable: bool, data_class: Any) -> None:
         _edit_arguments(data_class, "__init__", edit)
     elif data_class.__name__ == "LanceDatasink":
         _guard_lance_writes(resolver, data_class)
+    elif data_class.__name__ == "IcebergDatasink":
+        _edit_arguments(data_class, "write", functools.partial(_guard_iceberg_write, resolver))
     elif data_class.__name__ in ("LanceDatasource", "HudiDatasource"):
         _edit_arguments(data_class, "__init__", functools.partial(_make_absolute, resolver, ("uri", "table_uri")))
 
@@ -149,6 +151,12 @@ def _guard_lance_writes(resolver: Any, sink_class: Any) -> None:
 
     _edit_arguments(sink_class, "__init__", name_folder)
     _edit_arguments(sink_class, "write", check_folder)
+
+
+def _guard_iceberg_write(resolver: Any, arguments: Arguments) -> None:
+    """Only the catalog knows the table's folder, which holds its metadata already."""
+    metadata = getattr(arguments["self"], "_table_metadata", None)
+    resolver.require_folder(getattr(metadata, "location", None), "Iceberg")
 
 
 def _wrap_table_readers(resolver: Any, data: ModuleType) -> None:
