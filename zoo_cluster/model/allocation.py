@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class Allocation:
     gpu_profile_obstacle: str | None = None  # why Spark could not start an executor with GPUs for a profile
     has_other_jobs: bool = False
 
-    def tasks_on(self, cores: int) -> Fraction:
+    def tasks_on(self, cores: int) -> float:
         """Returns how many tasks so many cores stand for. Spark reckons a task's share of a core in decimals."""
-        return cores / Fraction(str(self.task_cpus))
+        return _tasks_on(cores, self.task_cpus)
 
     @cached_property
     def executors_per_host(self) -> Counter[str]:
@@ -67,3 +67,8 @@ class Shape:
     reserves_slots: bool = False
     uses_profile: bool = False  # one task with a resource profile holds a node, instead of one plain task per slot
     executor: ExecutorProfile | None = None  # each node has such an executor to itself
+
+
+@cache  # the policy asks for each executor, in each pass
+def _tasks_on(cores: int, task_cpus: float) -> float:
+    return float(cores / Fraction(str(task_cpus)))
