@@ -63,7 +63,8 @@ def test_the_api_server_gives_its_memory_to_workers_and_says_what_it_lacks(start
     ctx = start(ray_node_cpu_cores=1, ray_node_memory="1400MiB", object_store_memory="80MiB")
     actor = work.actor_on(work.members(ctx)[0])
     assert len(state.list_nodes()) == 2
-    ray.get(actor.call.remote(lambda: setattr(sys, "ballast", b"x" * (1000 * MIB))))
+    # The node takes about 170 MiB and the server 190, so this is 100 MiB from the limit both with it and without.
+    ray.get(actor.call.remote(lambda: setattr(sys, "ballast", b"x" * (1130 * MIB))))
     wait_for(lambda: any("API server has ended" in text for _, text in tools.tool_events(ctx)))
     assert any("to leave its memory to the workers" in text for text in work.messages(ctx, "warning"))
     with pytest.raises(RayStateApiException, match=r"needs \d+ MiB.* of its 1400 MiB free. Raise ray_node_memory"):
