@@ -52,7 +52,6 @@ def ids(ds):
 
 @pytest.mark.corner
 @pytest.mark.spark35
-@pytest.mark.long
 def test_awkward_frames_survive_a_round_trip(sc, spark, start):
     ctx = start()
     spark.conf.set("spark.sql.session.timeZone", "Europe/Berlin")

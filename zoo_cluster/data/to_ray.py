@@ -26,7 +26,7 @@ def write_blocks(df: Any, prefix: str, stores: list[Store], secret: str, dense_c
         df = df.selectExpr(f"null as {conversion.PLACEHOLDER_COLUMN}")
     schema = schemas.arrow_schema(df.schema)
     # Spark's batches lack our marks, and Ray cannot pickle their field of voids without nulls.
-    retyped = pa.schema([field for field in schema if schemas.is_ambiguous(field)])
+    retyped = pa.schema([field for field in schema if schemas.is_ambiguous(field) and field.type != pa.null()])
     plain_stores = [dataclasses.asdict(store) for store in stores]
     write = bundle.portable("data.spark_tasks", "write_blocks", prefix, secret, plain_stores, retyped, dense_columns)
     return spark_arrow.collect_mapped(df, write, spark_tasks.WRITTEN_BLOCK_SCHEMA)
