@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from ray.data.extensions import ArrowTensorArray
 from support.random_frames import random_schema, random_table
 
 from zoo_cluster import ConfigError
@@ -131,6 +132,14 @@ def test_rows_keep_a_type_that_the_function_chose():
     table = pa.table({"n": pa.array([1, None], pa.int8()), "at": pa.array([0, 0], pa.timestamp("us", "UTC"))})
     result = on_rows(lambda row: {"n": row["n"] and float(row["n"]), "at": row["at"].replace(tzinfo=None)}, table)
     assert result.schema.types == [pa.float64(), pa.timestamp("us")]
+
+
+@pytest.mark.parametrize("batch_format", ["numpy", "pandas"])
+def test_a_tensor_stays_a_tensor(batch_format):
+    table = pa.table({"x": ArrowTensorArray.from_numpy(np.arange(6).reshape(2, 3)), "ids": [[1], None]})
+    result = on_dataset(lambda batch: batch, table, batch_format)
+    assert "tensor" in result["x"].type.extension_name
+    assert conversion.to_spark_types(result).to_pydict() == {"x": [[0, 1, 2], [3, 4, 5]], "ids": [[1], None]}
 
 
 def test_a_renamed_column_keeps_its_values():

@@ -158,10 +158,17 @@ class PandasBatch(Batch):
         import pandas
 
         super().__init__(table)
-        empty = to_pandas(table.slice(0, 0))
-        ours = [f.name for f in table.schema if arrays.needs_care(f.type) and not _has_pandas_type(empty[f.name])]
-        theirs = to_pandas(table.drop_columns(ours))
-        columns = {name: self._give(name, writable=True) if name in ours else theirs[name] for name in empty.columns}
+        at_risk = [field for field in table.schema if arrays.needs_care(field.type)]
+        empty = to_pandas(pa.schema(at_risk).empty_table())
+        ours = {}
+        for field in at_risk:
+            if not _has_pandas_type(empty[field.name]):
+                ours[field.name] = self._give(field.name, writable=True)
+            elif pa.types.is_nested(field.type):
+                # Without pandas' cast, which older releases of Arrow refuse for a null struct with required fields.
+                ours[field.name] = pandas.arrays.ArrowExtensionArray(table[field.name])
+        theirs = to_pandas(table.drop_columns(list(ours)))
+        columns = {name: ours[name] if name in ours else theirs[name] for name in table.schema.names}
         self.value = pandas.DataFrame(columns, copy=False)
 
 

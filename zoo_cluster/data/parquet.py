@@ -38,6 +38,9 @@ def for_spark(tables: list[pa.Table], keys: list[str]) -> pa.Table:
 
 
 def _as_stored(kind: Any) -> Any:
+    if pa.types.is_struct(kind) and schemas.fixed_srid(kind) is None:
+        # Older releases of Arrow refuse to write a null struct with required fields.
+        return pa.struct([field.with_nullable(True) for field in kind])
     if pa.types.is_time64(kind):
         return pa.time64("us")
     if pa.types.is_timestamp(kind) and kind.unit == "ns":
