@@ -11,6 +11,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from pyspark.ml.linalg import VectorUDT
+from pyspark.sql.types import StructType
 from ray.data.extensions import ArrowTensorArray
 from support.random_frames import random_schema, random_table
 
@@ -140,6 +142,14 @@ def test_a_tensor_stays_a_tensor(batch_format):
     result = on_dataset(lambda batch: batch, table, batch_format)
     assert "tensor" in result["x"].type.extension_name
     assert conversion.to_spark_types(result).to_pydict() == {"x": [[0, 1, 2], [3, 4, 5]], "ids": [[1], None]}
+
+
+def test_a_vector_is_known_by_its_field_alone():
+    schema = schemas.arrow_schema(StructType().add("x", VectorUDT()))
+    unmarked = pa.array([{"type": 1, "values": [0.5]}], pa.struct([f.remove_metadata() for f in schema[0].type]))
+    table = pa.Table.from_arrays([unmarked], schema=schema)
+    for result in (table, on_dataset(lambda batch: batch, table)):
+        assert schemas.spark_schema([conversion.to_spark_types(result).schema]).simpleString() == "struct<x:vector>"
 
 
 def test_a_renamed_column_keeps_its_values():

@@ -114,7 +114,7 @@ class Batch:
 
     def _source(self, name: str) -> Any:
         if name not in self._sources and name in self._names:
-            self._sources[name] = objects.to_array(self._table[name])
+            self._sources[name] = objects.to_array(conversion.marked_column(self._table, name))
         return self._sources.get(name)
 
     def _give(self, name: str, writable: bool) -> np.ndarray:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ..model.errors import ConfigError
 from . import casts, lists, objects, tensors, vectors
-from .schemas import MAX_DECIMAL_DIGITS, fixed_srid
+from .schemas import MAX_DECIMAL_DIGITS, fixed_srid, is_ambiguous
 
 # A table without columns forgets its length when Ray passes it on. Ray's own readers add this column of nulls then.
 PLACEHOLDER_COLUMN = "__bsp_stub"
@@ -58,6 +58,17 @@ def convert(table: Any, schema: Any, *, fill_missing: bool = False) -> Any:
     return pa.Table.from_arrays(columns, schema=schema)
 
 
+def marked_column(table: Any, name: str) -> Any:
+    """Returns a column whose chunks have the marks of its field. Arrow's Parquet reader puts them only on the field."""
+    field = table.field(name)
+    column = table.column(name)
+    if not is_ambiguous(field) or all(chunk.type.equals(field.type, check_metadata=True) for chunk in column.chunks):
+        return column
+    schema = pa.schema([field])
+    batches = [pa.ipc.read_record_batch(batch.serialize(), schema) for batch in table.select([name]).to_batches()]
+    return pa.chunked_array([batch.column(0) for batch in batches], field.type)
+
+
 def retype(rows: Any, fields: Any) -> Any:
     """Converts some columns of a Table or a RecordBatch, and leaves the others."""
     for field in fields:
@@ -72,7 +83,7 @@ def to_spark_types(table: Any) -> Any:
     fields = []
     columns = []
     for name in _column_names(table):
-        column = table.column(name)
+        column = marked_column(table, name)
         chunks = column.chunks or [pa.nulls(0, column.type)]
         with _naming(name, f"go to Spark as {column.type}"):
             if objects.is_pickled(column.type):  # whose type is inferred, so from all of them at once
