@@ -9,12 +9,12 @@ from contextlib import suppress
 from measuring import ROUNDS, print_table, spread, timed
 from support.crowd import Crowd, CrowdLauncher
 
-from zoo_cluster.client.local_handle import LocalHandle
 from zoo_cluster.controller.service import ControllerService
 from zoo_cluster.controller.status import ClusterLabels
-from zoo_cluster.model.settings import Settings
-from zoo_cluster.model.specs import ClusterSpec
-from zoo_cluster.protocol.client import GetEvents, Stop
+from zoo_cluster.driver.local_handle import LocalHandle
+from zoo_cluster.wire.messages.client import GetEvents, Stop
+from zoo_cluster.wire.settings import Settings
+from zoo_cluster.wire.specs import ClusterSpec
 
 SECRET = "secret"
 IDLE_S = 6

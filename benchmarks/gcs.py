@@ -9,8 +9,8 @@ from measuring import MB, ROUNDS, print_table, spark_with_executors_up, spread, 
 from support import lab, work
 
 from zoo_cluster import RayContext
-from zoo_cluster.adapters.ray import gcs_store
-from zoo_cluster.protocol.client import GetTimeline
+from zoo_cluster.node.ray import gcs_store
+from zoo_cluster.wire.messages.client import GetTimeline
 
 PAIRS = 3 * ROUNDS
 ACTORS = 6

@@ -8,8 +8,8 @@ from typing import Any
 import zoo_cluster
 from zoo_cluster import process, spark, utils
 from zoo_cluster.attachment import Attachment
-from zoo_cluster.model.snapshot import GroupStatus, NodeStatus
 from zoo_cluster.storage.location import Storage
+from zoo_cluster.wire.snapshot import GroupStatus, NodeStatus
 
 HEADING = """# API reference
 

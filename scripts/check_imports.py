@@ -1,6 +1,7 @@
-"""Checks the package's imports: they go down the layers, they form no circle, and private parts stay in adapters.
+"""Checks the package's imports: they go down the layers, form no circle, and never lead out of what is shipped.
 
-Every import statement counts, also one inside a function or under TYPE_CHECKING.
+It also checks that only a few folders touch the private parts of Ray and PySpark. Every import statement counts,
+also one inside a function or under TYPE_CHECKING.
 
     python scripts/check_imports.py [PACKAGE_FOLDER]
 """
@@ -13,31 +14,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 TOP_LEVEL = "top level"
-LAYERS = [
-    TOP_LEVEL,
-    "commands",
-    "view",
-    "client",
-    "data",
-    "storage",
-    "launchers",
-    "controller",
-    "agent",
-    "adapters",
-    "policy",
-    "system",
-    "protocol",
-    "model",
-]
-# The only imports that go up: subcommands that start a cluster do it as a user does.
-ALLOWED_UPWARDS = {"commands": ["context", "sessions"]}
-# What a part may not import, although it lies below.
-FORBIDDEN = {"policy": ["system"], "controller": ["adapters"], "controller.core": ["system"]}
+LAYERS = ["cli", TOP_LEVEL, "data", "driver", "controller", "view", "storage", "node", "wire"]
+# What a part may not import, although it lies below. The core does no I/O.
+FORBIDDEN = {
+    "controller": ["node.ray"],
+    "controller.core": ["node.linux", "wire.network", "wire.channel", "wire.event_loop", "wire.worker"],
+}
 FORBIDDEN_LIBRARIES = {"controller": ["ray", "pyspark"]}
-# The mutable state of the controller, and the only parts that may see it.
-CORE_STATE = ["model.fleet", "model.actions"]
-CORE_STATE_USERS = ["policy", "model", "controller.core"]
-# Private parts of Ray and PySpark, which only adapters may touch.
+# The mutable state of the controller, and the only part that may see it.
+CORE_STATE = ["controller.core.fleet", "controller.core.node"]
+CORE_STATE_USERS = ["controller.core"]
+# The only folders that may touch the private parts of Ray and PySpark.
+ADAPTERS = ["driver.ray", "driver.spark", "data.ray", "node.ray", "node.tools"]
 PRIVATE_NAMES = {"_private", "_raylet", "_jvm", "_jsc", "_jrdd", "_jdf", "_gateway"}
 
 
@@ -63,6 +51,19 @@ class Package:
             parts = path.relative_to(folder).with_suffix("").parts
             name = ".".join(part for part in parts if part != "__init__")
             self.modules[name] = Module(name, path, ast.parse(path.read_text(encoding="utf-8")))
+        self.shipped = self._read_shipped()
+
+    def _read_shipped(self) -> list[str]:
+        """Reads the list by which the archive is packed."""
+        bundle = self.modules.get("node.bundle")
+        for statement in bundle.tree.body if bundle else ():
+            if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "SHIPPED":
+                return list(ast.literal_eval(statement.value))
+        return []
+
+    def is_shipped(self, module_name: str) -> bool:
+        """A package is shipped with any of its modules."""
+        return any(is_within(module_name, [name]) or is_within(name, [module_name]) for name in self.shipped)
 
     def layer_of(self, module_name: str) -> str:
         first, _, _ = module_name.partition(".")
@@ -107,8 +108,10 @@ def own_import_problems(package: Package, importer: str, imported: str) -> Itera
     layer = package.layer_of(importer)
     imported_layer = package.layer_of(imported)
     goes_up = imported_layer in LAYERS[: LAYERS.index(layer)]
-    if goes_up and imported not in ALLOWED_UPWARDS.get(layer, []):
+    if goes_up and importer != "__main__":
         yield f"{layer} may not import {imported or 'the package'}, which is in a higher layer"
+    if is_within(importer, package.shipped) and not package.is_shipped(imported):
+        yield f"{importer} is shipped to the nodes, and {imported} is not"
     for part, forbidden in FORBIDDEN.items():
         if is_within(importer, [part]) and is_within(imported, forbidden):
             yield f"{part} may not import {imported}"
@@ -120,7 +123,7 @@ def library_import_problems(importer: str, name: str) -> Iterator[str]:
     for part, libraries in FORBIDDEN_LIBRARIES.items():
         if is_within(importer, [part]) and is_within(name, libraries):
             yield f"{part} may not import {name}"
-    if PRIVATE_NAMES.intersection(name.split(".")) and not is_within(importer, ["adapters"]):
+    if PRIVATE_NAMES.intersection(name.split(".")) and not is_within(importer, ADAPTERS):
         yield f"only adapters may import {name}"
 
 
@@ -144,7 +147,7 @@ def module_problems(package: Package, module: Module) -> Iterator[str]:
             found = own_import_problems(package, module.name, imported)
         for problem in found:
             yield f"{module.path}:{line}: {problem}"
-    if layer != "adapters":
+    if not is_within(module.name, ADAPTERS):
         for attribute in private_attributes(module):
             yield f"{module.path}:{attribute.lineno}: only adapters may use {attribute.attr}"
 

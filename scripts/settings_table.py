@@ -1,6 +1,6 @@
 """Prints the table of docs/settings.md."""
 
-from zoo_cluster.model.settings import DEFINITIONS
+from zoo_cluster.wire.settings import DEFINITIONS
 
 
 def default_cell(default: object) -> str:

@@ -15,20 +15,22 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
-from zoo_cluster.adapters import versions
-from zoo_cluster.adapters.ray import auth, driver, options
-from zoo_cluster.client.local_handle import LocalHandle
 from zoo_cluster.controller.service import ControllerService
 from zoo_cluster.controller.status import ClusterLabels
-from zoo_cluster.launchers.base import Launcher
-from zoo_cluster.model.allocation import Allocation, Executor
-from zoo_cluster.model.settings import Settings
-from zoo_cluster.model.specs import ClusterSpec
-from zoo_cluster.protocol.client import GetAttachInfo, GetEvents, Stop
-from zoo_cluster.protocol.launcher import AllocationChanged
-from zoo_cluster.protocol.task import AgentSpawned, StartAgent, TaskOffer
-from zoo_cluster.system import bundle, network, procs
-from zoo_cluster.system.channel import Channel
+from zoo_cluster.driver.launchers.base import Launcher
+from zoo_cluster.driver.local_handle import LocalHandle
+from zoo_cluster.driver.ray import auth, driver
+from zoo_cluster.node import bundle, versions
+from zoo_cluster.node.linux import procs
+from zoo_cluster.node.ray import options
+from zoo_cluster.wire import network
+from zoo_cluster.wire.allocation import Allocation, Executor
+from zoo_cluster.wire.channel import Channel
+from zoo_cluster.wire.messages.client import GetAttachInfo, GetEvents, Stop
+from zoo_cluster.wire.messages.launcher import AllocationChanged
+from zoo_cluster.wire.messages.task import AgentSpawned, StartAgent, TaskOffer
+from zoo_cluster.wire.settings import Settings
+from zoo_cluster.wire.specs import ClusterSpec
 
 EXECUTOR = Executor("driver", socket.gethostname(), cores=2, gpus=("0",))
 PRELOAD = "--preload" in sys.argv
@@ -69,7 +71,7 @@ def multiply_on_the_gpu():
 
     ones = torch.ones(512, 512, device="cuda")
     return {
-        "forked": "zoo_cluster.agent.forkserver" in sys.modules,
+        "forked": "zoo_cluster.node.forkserver" in sys.modules,
         "preloaded": preloaded,
         "pid": os.getpid(),
         "visible": os.environ["CUDA_VISIBLE_DEVICES"],

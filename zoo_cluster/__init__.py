@@ -8,40 +8,40 @@ __version__ = "0.2.0"
 TYPE_CHECKING = False  # importing `typing` would double the start time of every per-worker helper
 if TYPE_CHECKING:
     from .attachment import attach as attach
-    from .client.attach import membership as membership
     from .context import RayContext as RayContext
-    from .model.errors import ClusterError as ClusterError
-    from .model.errors import ConfigError as ConfigError
-    from .model.errors import Evacuate as Evacuate
-    from .model.errors import HeadLostError as HeadLostError
-    from .model.errors import StartupError as StartupError
-    from .model.errors import WaitTimeout as WaitTimeout
-    from .model.events import Event as Event
-    from .model.events import EventKind as EventKind
-    from .model.snapshot import Membership as Membership
-    from .model.states import ClusterState as ClusterState
-    from .model.states import NodeState as NodeState
+    from .driver.attach import membership as membership
+    from .driver.monitor import ClusterMonitor as ClusterMonitor
     from .process import ProcessInfo as ProcessInfo
     from .process import ProcessMonitor as ProcessMonitor
     from .sessions import init_spark_on_local as init_spark_on_local
     from .sessions import init_spark_on_yarn as init_spark_on_yarn
     from .storage.lookup import get_storage as get_storage
-    from .view.monitor import ClusterMonitor as ClusterMonitor
     from .view.status import Status as Status
+    from .wire.errors import ClusterError as ClusterError
+    from .wire.errors import ConfigError as ConfigError
+    from .wire.errors import Evacuate as Evacuate
+    from .wire.errors import HeadLostError as HeadLostError
+    from .wire.errors import StartupError as StartupError
+    from .wire.errors import WaitTimeout as WaitTimeout
+    from .wire.events import Event as Event
+    from .wire.events import EventKind as EventKind
+    from .wire.snapshot import Membership as Membership
+    from .wire.states import ClusterState as ClusterState
+    from .wire.states import NodeState as NodeState
 
 _PUBLIC_MODULES = ("process", "spark", "testing", "utils")
 _NAMES_BY_MODULE = {
     "attachment": ["attach"],
-    "client.attach": ["membership"],
+    "driver.attach": ["membership"],
     "context": ["RayContext"],
-    "model.errors": ["ClusterError", "ConfigError", "Evacuate", "HeadLostError", "StartupError", "WaitTimeout"],
-    "model.events": ["Event", "EventKind"],
-    "model.snapshot": ["Membership"],
-    "model.states": ["ClusterState", "NodeState"],
+    "wire.errors": ["ClusterError", "ConfigError", "Evacuate", "HeadLostError", "StartupError", "WaitTimeout"],
+    "wire.events": ["Event", "EventKind"],
+    "wire.snapshot": ["Membership"],
+    "wire.states": ["ClusterState", "NodeState"],
     "process": ["ProcessInfo", "ProcessMonitor"],
     "sessions": ["init_spark_on_local", "init_spark_on_yarn"],
     "storage.lookup": ["get_storage"],
-    "view.monitor": ["ClusterMonitor"],
+    "driver.monitor": ["ClusterMonitor"],
     "view.status": ["Status"],
 }
 __all__ = sorted(name for names in _NAMES_BY_MODULE.values() for name in names)

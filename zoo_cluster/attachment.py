@@ -4,20 +4,20 @@ import os
 import threading
 from typing import Any
 
-from .adapters.ray import driver
-from .client import connect
-from .client.attach import prepare_to_attach
-from .client.attached_cluster import AttachedCluster
-from .client.discovery import ClusterRecord
-from .model import groups, parsers, settings
-from .model.errors import ClusterError
-from .model.events import Event
-from .model.specs import DEFAULT_GROUP
-from .protocol import client as api
-from .protocol.calls import Request, Result
+from .driver import connect
+from .driver.attach import prepare_to_attach
+from .driver.attached_cluster import AttachedCluster
+from .driver.discovery import ClusterRecord
+from .driver.ray import driver
 from .storage.location import Storage
 from .storage.lookup import get_storage
 from .view.status import Status
+from .wire import groups, parsers, settings
+from .wire.calls import Request, Result
+from .wire.errors import ClusterError
+from .wire.events import Event
+from .wire.messages import client as api
+from .wire.specs import DEFAULT_GROUP
 
 _lock = threading.RLock()
 _latest: AttachedCluster | None = None

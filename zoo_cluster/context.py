@@ -8,28 +8,28 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from . import lifecycle, sessions
-from .adapters.ray import driver
-from .adapters.spark import app as spark_app
-from .adapters.spark.classic import SparkApp
-from .client import node_check
-from .client.cluster_spec import DropInOptions
-from .client.node_logs import NodeLogs
-from .client.owned_cluster import InitArguments, OwnedCluster
-from .client.settings_sources import SettingsSources
-from .launchers import executor_jobs
+from .driver import node_check
+from .driver.cluster_spec import DropInOptions
+from .driver.launchers import executor_jobs
+from .driver.monitor import ClusterMonitor
+from .driver.node_logs import NodeLogs
+from .driver.owned_cluster import InitArguments, OwnedCluster
+from .driver.ray import driver
+from .driver.settings_sources import SettingsSources
+from .driver.spark import app as spark_app
+from .driver.spark.classic import SparkApp
 from .lifecycle import Run
-from .model import groups, parsers
-from .model import settings as model
-from .model.errors import ClusterError, ConfigError, StartupError
-from .model.events import Event
-from .model.snapshot import NodeStatus
-from .model.specs import DEFAULT_GROUP
+from .node.linux import node_dir
 from .process import ProcessInfo, ProcessMonitor
-from .protocol import client as api
 from .storage.location import Storage
-from .system import node_dir
-from .view.monitor import ClusterMonitor
 from .view.status import Status
+from .wire import groups, parsers
+from .wire import settings as model
+from .wire.errors import ClusterError, ConfigError, StartupError
+from .wire.events import Event
+from .wire.messages import client as api
+from .wire.snapshot import NodeStatus
+from .wire.specs import DEFAULT_GROUP
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

@@ -4,19 +4,18 @@ import os
 import threading
 import warnings
 
-from .adapters.ray import driver
-from .adapters.spark import app as spark_app
-from .adapters.spark.application import Application
-from .client.cluster_spec import DropInOptions
-from .client.owned_cluster import InitArguments, OwnedCluster
-from .client.settings_sources import SettingsSources
-from .model import settings as model
-from .model.errors import StartupError
-from .model.settings import Settings
-from .system import exit_hooks
-from .view import progress
+from .driver import exit_hooks, progress
+from .driver.cluster_spec import DropInOptions
+from .driver.owned_cluster import InitArguments, OwnedCluster
+from .driver.ray import driver
+from .driver.settings_sources import SettingsSources
+from .driver.spark import app as spark_app
+from .driver.spark.application import Application
+from .driver.web_ui import open_status_page
 from .view.status import Status
-from .view.web_ui import open_status_page
+from .wire import settings as model
+from .wire.errors import StartupError
+from .wire.settings import Settings
 
 LEAVE_LAST_CLUSTER_TIMEOUT_S = 60
 start_lock = threading.RLock()

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from .model.errors import ClusterError, ConfigError
-from .system import command as commands
-from .system import exit_hooks, network, procs
+from .driver import exit_hooks
+from .node.linux import command as commands
+from .node.linux import procs
+from .wire import network
+from .wire.errors import ClusterError, ConfigError
 
 __all__ = ["ProcessInfo", "ProcessMonitor", "pids_from_gpid", "session_execute"]
 CLEAN_UP_TIMEOUT_S = 15.0
@@ -67,7 +69,7 @@ def _text(output: object) -> str:
 
 def pids_from_gpid(gpid: int) -> list[int]:
     """Returns the living members of a process group on this host."""
-    from .client import process_table  # it needs psutil, which nothing else here does
+    from .driver import process_table  # it needs psutil, which nothing else here does
 
     return process_table.pids_in_group(gpid)
 
@@ -176,8 +178,8 @@ class ProcessMonitor:
         self._to_kill = elsewhere
 
     def _kill_on_executors(self) -> None:
-        from .adapters.spark import app as spark_app
-        from .launchers import executor_jobs
+        from .driver.launchers import executor_jobs
+        from .driver.spark import app as spark_app
 
         sc = spark_app.context_of(self.sc)
         if sc is None or spark_app.is_stopped(sc):

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from .adapters.spark import app as spark_app
-from .adapters.spark import packing
-from .model import parsers
-from .model.errors import ConfigError, StartupError
-from .model.units import MIB, parse_spark_size
-from .policy import memory
+from .driver.spark import app as spark_app
+from .driver.spark import packing
+from .node import memory
+from .wire import parsers
+from .wire.errors import ConfigError, StartupError
+from .wire.units import MIB, parse_spark_size
 
 ENVIRONMENT = "python_env"  # the folder in each YARN container that holds the unpacked Python environment
 

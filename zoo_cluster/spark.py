@@ -9,19 +9,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from .adapters.ray import accelerators
-from .adapters.spark import app as spark_app
-from .client.cluster_spec import DropInOptions
-from .client.owned_cluster import USUAL_CLIENT_SERVER_PORT
 from .context import RayContext
-from .launchers import executor_jobs
-from .model import groups, parsers, settings
-from .model.allocation import Allocation
-from .model.errors import ClusterError, ConfigError, DoesNotFit, WaitTimeout
-from .model.parsers import Range
-from .model.specs import DEFAULT_GROUP
-from .policy import sizing
-from .system import network
+from .controller.core import sizing
+from .driver.cluster_spec import DropInOptions
+from .driver.launchers import executor_jobs
+from .driver.owned_cluster import USUAL_CLIENT_SERVER_PORT
+from .driver.ray import accelerators
+from .driver.spark import app as spark_app
+from .wire import groups, network, parsers, settings
+from .wire.allocation import Allocation
+from .wire.errors import ClusterError, ConfigError, DoesNotFit, WaitTimeout
+from .wire.parsers import Range
+from .wire.specs import DEFAULT_GROUP
 
 __all__ = ["MAX_NUM_WORKER_NODES", "setup_global_ray_cluster", "setup_ray_cluster", "shutdown_ray_cluster"]
 MAX_NUM_WORKER_NODES = -1

@@ -22,7 +22,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture(scope="session")
 def zoo_spark() -> Iterator[Any]:
     """Gives the active SparkContext, or else a local one with two cores. Override it to bring your own."""
-    from .adapters.spark import app as spark_app
+    from .driver.spark import app as spark_app
     from .sessions import init_spark_on_local
 
     active = spark_app.active_context()
@@ -37,8 +37,8 @@ def zoo_spark() -> Iterator[Any]:
 @pytest.fixture
 def ray_context(request: pytest.FixtureRequest, zoo_spark: Any) -> Iterator["RayContext"]:
     """Gives a started RayContext. The test fails if a process of the cluster, or one that it started, outlives it."""
-    from .client.leak_check import LeakCheck
     from .context import RayContext
+    from .driver.leak_check import LeakCheck
 
     settings: dict[str, Any] = {}
     closest_first = list(request.node.iter_markers("ray_context"))
@@ -58,7 +58,7 @@ def _children() -> dict["psutil.Process", str]:
     """Names this process's own children only, so that other xdist workers do not count."""
     import psutil
 
-    from .client import process_table
+    from .driver import process_table
 
     children = {}
     for child in process_table.running_children():

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .adapters.spark import app as spark_app
-from .adapters.spark.conf import is_local_master
-from .model.units import parse_size
+from .driver.spark import app as spark_app
+from .driver.spark.conf import is_local_master
+from .wire.units import parse_size
 
 __all__ = ["is_local", "resource_to_bytes"]
 

@@ -10,9 +10,9 @@ from pyspark.sql import SparkSession
 from support import lab, wait_for, work
 
 from zoo_cluster import ClusterError, ConfigError
-from zoo_cluster.adapters.spark import arrow as spark_arrow
-from zoo_cluster.adapters.spark import batch_size
 from zoo_cluster.data import schemas, transfer
+from zoo_cluster.driver.spark import arrow as spark_arrow
+from zoo_cluster.driver.spark import batch_size
 
 pytestmark = [pytest.mark.spark(python="full"), pytest.mark.slow]
 SCHEMA = (

@@ -10,7 +10,7 @@ import ray
 from support import drivers, need, wait_for, work
 
 from zoo_cluster import ClusterError, ConfigError, RayContext
-from zoo_cluster.adapters.ray import driver
+from zoo_cluster.driver.ray import driver
 
 UV_JOB = """
 import ray  # before init(), so Ray has read its switch already

@@ -11,7 +11,7 @@ from support.drivers import driver
 from support.flags import flag, no_flags  # noqa: F401
 
 from zoo_cluster import ClusterError, Evacuate, HeadLostError
-from zoo_cluster.adapters.ray import patches
+from zoo_cluster.node.ray import patches
 
 slow = pytest.mark.slow
 

@@ -16,8 +16,8 @@ from support import lab, tools, wait_for, work
 from support.drivers import Program
 
 import zoo_cluster
-from zoo_cluster.adapters.ray import gcs_store, patches
-from zoo_cluster.adapters.ray.gcs import Gcs
+from zoo_cluster.node.ray import gcs_store, patches
+from zoo_cluster.node.ray.gcs import Gcs
 
 pytestmark = pytest.mark.skipif(patches.GCS_STORE.missing() is not None, reason="this Ray has no store for its GCS")
 slow = pytest.mark.slow

@@ -11,8 +11,8 @@ from pyspark.sql import SparkSession
 from support import apps, lab, wait_for, work
 
 from zoo_cluster import ClusterError
-from zoo_cluster.adapters.spark import arrow as spark_arrow
-from zoo_cluster.adapters.spark import copies
+from zoo_cluster.driver.spark import arrow as spark_arrow
+from zoo_cluster.driver.spark import copies
 
 pytestmark = [pytest.mark.spark(python="full"), pytest.mark.slow, pytest.mark.spark35]
 ROWS = 600_000

@@ -19,7 +19,7 @@ from support import ROOT, apps, lab, wait_for
 from support.drivers import Program, driver
 
 from zoo_cluster import Status
-from zoo_cluster.client import connection_file
+from zoo_cluster.driver import connection_file
 
 pytestmark = pytest.mark.slow
 long = pytest.mark.long

@@ -125,7 +125,7 @@ def test_a_bad_hook_or_config_edit_is_an_event_and_a_good_edit_takes_effect(star
 
 
 def test_an_error_in_one_pass_is_reported_and_the_loop_goes_on(start, monkeypatch):
-    from zoo_cluster.policy import cluster_state
+    from zoo_cluster.controller.core import cluster_state
 
     ctx = start(ray_node_cpu_cores=1)
     with monkeypatch.context() as patch:

@@ -6,7 +6,7 @@ import pytest
 import ray
 from support.drivers import Program, environment, script
 
-from zoo_cluster.adapters import versions
+from zoo_cluster.node import versions
 
 LOSE_THE_RAYLET = """
 while os.getppid() != 1:

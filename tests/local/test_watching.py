@@ -145,7 +145,7 @@ def test_the_page_refreshes_itself_in_a_real_browser_and_keeps_text_as_text(tmp_
     import socket
 
     from zoo_cluster import Status
-    from zoo_cluster.view.page import StatusPage
+    from zoo_cluster.controller.page import StatusPage
 
     need(shutil.which("chromium"), "needs chromium")
     loads = []

@@ -17,7 +17,7 @@ def make_probe():
         def is_forked(self):
             import sys
 
-            return "zoo_cluster.agent.forkserver" in sys.modules
+            return "zoo_cluster.node.forkserver" in sys.modules
 
         def has(self, module):
             import sys

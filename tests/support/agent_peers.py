@@ -3,8 +3,8 @@
 import socket
 import time
 
-from zoo_cluster.protocol import codec
-from zoo_cluster.system.channel import Channel
+from zoo_cluster.wire import codec
+from zoo_cluster.wire.channel import Channel
 
 TIMEOUT_S = 20
 

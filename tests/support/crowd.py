@@ -3,15 +3,16 @@
 import socket
 from functools import partial
 
-from zoo_cluster.model.allocation import Allocation, Executor
-from zoo_cluster.model.reports import AgentInfo, GcsState, NodeReport, RayInfo, RayNodeState, Usage
-from zoo_cluster.protocol import agent, codec
-from zoo_cluster.protocol.calls import Call, Reply
-from zoo_cluster.protocol.launcher import AllocationChanged
-from zoo_cluster.protocol.task import AgentSpawned, StartAgent, TaskOffer
-from zoo_cluster.system.channel import Channel
-from zoo_cluster.system.connection import Connection
-from zoo_cluster.system.event_loop import EventLoop
+from zoo_cluster.wire import codec
+from zoo_cluster.wire.allocation import Allocation, Executor
+from zoo_cluster.wire.calls import Call, Reply
+from zoo_cluster.wire.channel import Channel
+from zoo_cluster.wire.connection import Connection
+from zoo_cluster.wire.event_loop import EventLoop
+from zoo_cluster.wire.messages import agent
+from zoo_cluster.wire.messages.launcher import AllocationChanged
+from zoo_cluster.wire.messages.task import AgentSpawned, StartAgent, TaskOffer
+from zoo_cluster.wire.reports import AgentInfo, GcsState, NodeReport, RayInfo, RayNodeState, Usage
 
 USAGE = Usage(pgid=4000, pids=list(range(4000, 4012)), load=0.03, used_memory=10**8)
 RESOURCES = {"CPU": 1.0, "memory": 1e9, "object_store_memory": 1e9, "node:10.0.0.1": 1.0}

@@ -4,18 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from zoo_cluster.model.errors import ClusterError
-from zoo_cluster.model.groups import GROUP_LABEL
-from zoo_cluster.model.reports import (
-    GcsState,
-    NodeReport,
-    RayJob,
-    RayNodeState,
-)
-from zoo_cluster.model.specs import NodeSpec
-from zoo_cluster.model.views import Hold, HoldKind
-from zoo_cluster.protocol import client as notices
-from zoo_cluster.protocol.agent import (
+from zoo_cluster.wire.calls import refuse
+from zoo_cluster.wire.errors import ClusterError
+from zoo_cluster.wire.groups import GROUP_LABEL
+from zoo_cluster.wire.messages import client as notices
+from zoo_cluster.wire.messages.agent import (
     EndRayNodes,
     PollGcs,
     PublishMembership,
@@ -23,7 +16,9 @@ from zoo_cluster.protocol.agent import (
     TellDrivers,
     WithdrawRequest,
 )
-from zoo_cluster.protocol.calls import refuse
+from zoo_cluster.wire.reports import GcsState, NodeReport, RayJob, RayNodeState
+from zoo_cluster.wire.specs import NodeSpec
+from zoo_cluster.wire.views import Hold, HoldKind
 
 RAYLETS_RECONNECT_S = 2  # to a new GCS, which knows of no work until then
 DRIVER_HOST = "driver"

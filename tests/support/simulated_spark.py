@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-from zoo_cluster.model.allocation import Allocation, Executor
-from zoo_cluster.protocol.task import TaskOffer
+from zoo_cluster.wire.allocation import Allocation, Executor
+from zoo_cluster.wire.messages.task import TaskOffer
 
 RETRIED_TASK_CHANCE = 0.05
 

@@ -12,29 +12,16 @@ from functools import partial
 
 from zoo_cluster.controller.core import effects
 from zoo_cluster.controller.core.core import Core
-from zoo_cluster.model import settings as model
-from zoo_cluster.model.errors import ClusterError
-from zoo_cluster.model.node import DEPARTING
-from zoo_cluster.model.parsers import Range
-from zoo_cluster.model.reports import (
-    GCS,
-    AgentInfo,
-    Demand,
-    GcsReport,
-    HealthResult,
-    NodeReport,
-    RayInfo,
-    Usage,
-)
-from zoo_cluster.model.specs import DrainMode
-from zoo_cluster.model.views import Hold, HoldKind
-from zoo_cluster.protocol import client as notices
-from zoo_cluster.protocol.agent import (
-    AgentHello,
-    SetDesiredState,
-    StopAgent,
-)
-from zoo_cluster.protocol.calls import refuse
+from zoo_cluster.controller.core.node import DEPARTING
+from zoo_cluster.wire import settings as model
+from zoo_cluster.wire.calls import refuse
+from zoo_cluster.wire.errors import ClusterError
+from zoo_cluster.wire.messages import client as notices
+from zoo_cluster.wire.messages.agent import AgentHello, SetDesiredState, StopAgent
+from zoo_cluster.wire.parsers import Range
+from zoo_cluster.wire.reports import GCS, AgentInfo, Demand, GcsReport, HealthResult, NodeReport, RayInfo, Usage
+from zoo_cluster.wire.specs import DrainMode
+from zoo_cluster.wire.views import Hold, HoldKind
 
 from .simulated_ray import DRIVER_HOST, Agent, Client, Ray
 from .simulated_spark import Spark

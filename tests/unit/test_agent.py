@@ -13,9 +13,11 @@ from unittest.mock import Mock
 import pytest
 from support.agent_peers import FakeController, run_until
 
-from zoo_cluster.agent import forkserver
-from zoo_cluster.model.specs import ClusterSpec, DesiredState, HookSpec, NodeSpec
-from zoo_cluster.protocol.agent import (
+from zoo_cluster.node import bundle, forkserver, lost_hosts
+from zoo_cluster.node.linux import procs
+from zoo_cluster.wire.calls import Call, Reply, Request
+from zoo_cluster.wire.event_loop import EventLoop
+from zoo_cluster.wire.messages.agent import (
     Acknowledge,
     AgentHello,
     AgentLeaving,
@@ -27,9 +29,7 @@ from zoo_cluster.protocol.agent import (
     SetDesiredState,
     StopAgent,
 )
-from zoo_cluster.protocol.calls import Call, Reply, Request
-from zoo_cluster.system import bundle, lost_hosts, procs
-from zoo_cluster.system.event_loop import EventLoop
+from zoo_cluster.wire.specs import ClusterSpec, DesiredState, HookSpec, NodeSpec
 
 STAND_IN_FOR_RAY = {
     "ray/__init__.py": "import types\n_raylet = types.SimpleNamespace(Config=None)",

@@ -7,7 +7,7 @@ import pytest
 
 DRIVER = """
 import sys, ray
-from zoo_cluster.adapters.ray import auto_init
+from zoo_cluster.driver.ray import auto_init
 auto_init.guard(lambda: None)
 sys.stdout.buffer.write(ray.cloudpickle.dumps(ray.get))
 """

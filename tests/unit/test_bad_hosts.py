@@ -3,8 +3,8 @@
 import pytest
 from support.simulation import World, running
 
-from zoo_cluster.model.parsers import Range
-from zoo_cluster.model.views import Replacement
+from zoo_cluster.wire.parsers import Range
+from zoo_cluster.wire.views import Replacement
 
 START_FAULTS = ["broken_hosts", "unreachable_hosts", "hosts_without_python"]
 

@@ -9,7 +9,7 @@ from support import wait_for
 from zoo_cluster.data import keeper as keeper_module
 from zoo_cluster.data.keeper import BlockKeeper, BlockSet
 from zoo_cluster.data.placement import Store
-from zoo_cluster.system.block_store import BlockServer
+from zoo_cluster.node.block_store import BlockServer
 
 BLOCK = "prefix-0"
 

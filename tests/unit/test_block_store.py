@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import pytest
 from support import wait_for
 
-from zoo_cluster.protocol.blocks import PutBlock
-from zoo_cluster.protocol.calls import Call, Reply, Request
-from zoo_cluster.protocol.codec import ProtocolError
-from zoo_cluster.system import network
-from zoo_cluster.system.block_store import CHUNK_BYTES, BlockServer, BlockStore
-from zoo_cluster.system.channel import Channel
+from zoo_cluster.node.block_store import CHUNK_BYTES, BlockServer, BlockStore
+from zoo_cluster.wire import network
+from zoo_cluster.wire.calls import Call, Reply, Request
+from zoo_cluster.wire.channel import Channel
+from zoo_cluster.wire.codec import ProtocolError
+from zoo_cluster.wire.messages.blocks import PutBlock
 
 SECRET = "secret"
 TIMEOUT_S = 20

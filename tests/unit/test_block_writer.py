@@ -12,8 +12,8 @@ from support import lab, need
 from zoo_cluster import ConfigError
 from zoo_cluster.data import block_io, ray_tasks, spark_tasks
 from zoo_cluster.data.placement import Store
-from zoo_cluster.system import network
-from zoo_cluster.system.block_store import BlockServer
+from zoo_cluster.node.block_store import BlockServer
+from zoo_cluster.wire import network
 
 SECRET = "secret"
 TABLE = pa.table({"id": range(3_000_000)})  # 24 MB, which no socket's buffers hold

@@ -7,7 +7,7 @@ from support import wait_for
 from support.every_call import in_background
 
 from zoo_cluster import ClusterError, HeadLostError
-from zoo_cluster.adapters.ray.call_gate import Gate
+from zoo_cluster.driver.ray.call_gate import Gate
 
 
 def test_a_helper_gives_the_calls_result_or_error():

@@ -5,10 +5,10 @@ import socket
 
 import pytest
 
-from zoo_cluster.protocol import codec
-from zoo_cluster.protocol.client import Pause, Resume, Scale
-from zoo_cluster.protocol.codec import ProtocolError
-from zoo_cluster.system.channel import MAX_FRAME, Channel, PeerClosed, Wire
+from zoo_cluster.wire import codec
+from zoo_cluster.wire.channel import MAX_FRAME, Channel, PeerClosed, Wire
+from zoo_cluster.wire.codec import ProtocolError
+from zoo_cluster.wire.messages.client import Pause, Resume, Scale
 
 TIMEOUT_S = 20
 

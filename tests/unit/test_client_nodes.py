@@ -4,10 +4,10 @@ import pytest
 from support.simulation import World
 
 from zoo_cluster.controller.core.effects import NotifyClients
-from zoo_cluster.model.errors import ClusterError
-from zoo_cluster.model.specs import NodeSpec
-from zoo_cluster.model.views import Hold, HoldKind
-from zoo_cluster.protocol.client import RayletLost, RayletReady
+from zoo_cluster.wire.errors import ClusterError
+from zoo_cluster.wire.messages.client import RayletLost, RayletReady
+from zoo_cluster.wire.specs import NodeSpec
+from zoo_cluster.wire.views import Hold, HoldKind
 
 
 class TeamWorld(World):

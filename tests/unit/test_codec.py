@@ -1,4 +1,4 @@
-"""Seeded properties of the codec, over every message that protocol/ defines."""
+"""Seeded properties of the codec, over every message that wire/ defines."""
 
 import dataclasses
 import importlib
@@ -11,14 +11,14 @@ from enum import Enum
 
 import pytest
 
-from zoo_cluster import protocol
-from zoo_cluster.model.errors import ClusterError, ConfigError
-from zoo_cluster.model.events import EventKind
-from zoo_cluster.protocol import codec
-from zoo_cluster.protocol.agent import AgentEvent
-from zoo_cluster.protocol.calls import Call, Reply, Request
-from zoo_cluster.protocol.client import ClientRequest, GetLogs, Pause, Scale
-from zoo_cluster.protocol.codec import Message, ProtocolError
+from zoo_cluster import wire
+from zoo_cluster.wire import codec
+from zoo_cluster.wire.calls import Call, Reply, Request
+from zoo_cluster.wire.codec import Message, ProtocolError
+from zoo_cluster.wire.errors import ClusterError, ConfigError
+from zoo_cluster.wire.events import EventKind
+from zoo_cluster.wire.messages.agent import AgentEvent
+from zoo_cluster.wire.messages.client import ClientRequest, GetLogs, Pause, Scale
 
 ROUNDS = 40
 SCALARS = {
@@ -32,7 +32,7 @@ SCALARS = {
 
 def all_messages():
     messages = []
-    for found in pkgutil.iter_modules(protocol.__path__, f"{protocol.__name__}."):
+    for found in pkgutil.walk_packages(wire.__path__, f"{wire.__name__}."):
         for value in vars(importlib.import_module(found.name)).values():
             is_message = dataclasses.is_dataclass(value) and isinstance(value, type) and issubclass(value, Message)
             if is_message and value.__module__ == found.name:

@@ -6,9 +6,9 @@ import random
 import pytest
 from support.simulation import running
 
-from zoo_cluster.adapters.ray.gcs import parse_request
-from zoo_cluster.model.parsers import Range
-from zoo_cluster.model.reports import Demand, LabelConstraint, PendingPlacementGroup
+from zoo_cluster.node.ray.gcs import parse_request
+from zoo_cluster.wire.parsers import Range
+from zoo_cluster.wire.reports import Demand, LabelConstraint, PendingPlacementGroup
 
 GROUP_ID = "ab" * 18
 IDLE_S = 1000

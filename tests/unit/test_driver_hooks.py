@@ -8,9 +8,9 @@ import time
 
 PRINT_REQUESTS_OF_A_SAVE = """
 import os, queue, signal, sys, time, types
-from zoo_cluster.client.hooks import DriverHooks
-from zoo_cluster.model.settings import Settings
-from zoo_cluster.protocol.client import SaveRequested
+from zoo_cluster.driver.hooks import DriverHooks
+from zoo_cluster.wire.settings import Settings
+from zoo_cluster.wire.messages.client import SaveRequested
 
 def on_save(status):
     time.sleep(0.05)

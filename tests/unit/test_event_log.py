@@ -5,7 +5,7 @@ from support import wait_for
 
 from zoo_cluster import EventKind, NodeState
 from zoo_cluster.controller import event_log, log_folder, node_log_cache, outlet
-from zoo_cluster.model.views import NodeView
+from zoo_cluster.wire.views import NodeView
 
 
 def started_folder(path):

@@ -7,11 +7,11 @@ import pytest
 from support import ROOT, wait_for
 
 from zoo_cluster import ClusterError, cli
-from zoo_cluster.client import discovery
-from zoo_cluster.client.connect import open_handle
-from zoo_cluster.protocol import client as api
-from zoo_cluster.system.channel import Channel
-from zoo_cluster.system.threaded_server import ThreadedServer
+from zoo_cluster.driver import discovery
+from zoo_cluster.driver.connect import open_handle
+from zoo_cluster.wire.channel import Channel
+from zoo_cluster.wire.messages import client as api
+from zoo_cluster.wire.threaded_server import ThreadedServer
 
 RELEASED = ROOT / "tests/released/0.1.0"
 STATUS = json.loads((RELEASED / "status.json").read_text())

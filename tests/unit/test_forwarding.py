@@ -11,15 +11,15 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 from support import wait_for
 
-from zoo_cluster.client.port_forwards import PortForwards
-from zoo_cluster.model.errors import ClusterError
-from zoo_cluster.model.reports import RayInfo
-from zoo_cluster.model.states import NodeState
-from zoo_cluster.model.views import NodeView
-from zoo_cluster.protocol import client as api
-from zoo_cluster.system import network
-from zoo_cluster.system.block_store import BlockServer
-from zoo_cluster.system.threaded_server import ThreadedServer
+from zoo_cluster.driver.port_forwards import PortForwards
+from zoo_cluster.node.block_store import BlockServer
+from zoo_cluster.wire import network
+from zoo_cluster.wire.errors import ClusterError
+from zoo_cluster.wire.messages import client as api
+from zoo_cluster.wire.reports import RayInfo
+from zoo_cluster.wire.states import NodeState
+from zoo_cluster.wire.threaded_server import ThreadedServer
+from zoo_cluster.wire.views import NodeView
 
 SECRET = "the cluster's secret"
 

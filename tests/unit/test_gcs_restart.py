@@ -3,10 +3,10 @@
 import pytest
 from support.simulation import running
 
-from zoo_cluster.model.parsers import Range
-from zoo_cluster.model.reports import Demand
-from zoo_cluster.policy import gcs_restart
-from zoo_cluster.protocol.client import GcsRestarted, RayletLost
+from zoo_cluster.controller.core import gcs_restart
+from zoo_cluster.wire.messages.client import GcsRestarted, RayletLost
+from zoo_cluster.wire.parsers import Range
+from zoo_cluster.wire.reports import Demand
 
 HEADS = pytest.mark.parametrize("head", ["executor", "driver"])
 

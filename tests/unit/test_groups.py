@@ -7,13 +7,14 @@ from support.simulated_spark import DynamicSpark
 from support.simulation import World, running
 
 from zoo_cluster import ConfigError
-from zoo_cluster.model import settings
-from zoo_cluster.model.allocation import ExecutorProfile
-from zoo_cluster.model.groups import GROUP_LABEL, GroupSettings
-from zoo_cluster.model.parsers import Range
-from zoo_cluster.model.reports import Demand, LabelConstraint, PendingPlacementGroup
-from zoo_cluster.model.views import Hold, HoldKind
-from zoo_cluster.view import card, metrics, text
+from zoo_cluster.controller import metrics
+from zoo_cluster.view import card, text
+from zoo_cluster.wire import settings
+from zoo_cluster.wire.allocation import ExecutorProfile
+from zoo_cluster.wire.groups import GROUP_LABEL, GroupSettings
+from zoo_cluster.wire.parsers import Range
+from zoo_cluster.wire.reports import Demand, LabelConstraint, PendingPlacementGroup
+from zoo_cluster.wire.views import Hold, HoldKind
 
 IDLE_S = 1000
 GROUPS = {

@@ -3,11 +3,11 @@
 import pytest
 from support.simulation import running
 
-from zoo_cluster.model.errors import ClusterError
-from zoo_cluster.model.parsers import Range
-from zoo_cluster.model.reports import Demand
-from zoo_cluster.model.views import Hold, HoldKind
-from zoo_cluster.protocol.client import NodeDraining, NodeEnded, RayletLost
+from zoo_cluster.wire.errors import ClusterError
+from zoo_cluster.wire.messages.client import NodeDraining, NodeEnded, RayletLost
+from zoo_cluster.wire.parsers import Range
+from zoo_cluster.wire.reports import Demand
+from zoo_cluster.wire.views import Hold, HoldKind
 
 
 def hold_last_node(world, kind):

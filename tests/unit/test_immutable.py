@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from zoo_cluster.model.immutable import immutable
-from zoo_cluster.model.specs import ClusterSpec
+from zoo_cluster.wire.immutable import immutable
+from zoo_cluster.wire.specs import ClusterSpec
 
 
 def define(decorator):

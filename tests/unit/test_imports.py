@@ -9,8 +9,8 @@ import pytest
 from support import ROOT
 
 SCRIPT = ROOT / "scripts/check_imports.py"
-LAYERS = "commands view client data storage launchers controller agent adapters policy system protocol model".split()  # noqa: SIM905
-OTHER_MODULES = ["__init__", "context", "cli", "model/fleet", "model/actions", "controller/core/store"]
+LAYERS = ["data", "driver", "controller", "view", "storage", "node", "wire"]
+OTHER_MODULES = ["__init__", "context", "cli/x", "controller/core/fleet", "node/ray/x", "node/linux/x"]
 
 
 @pytest.fixture
@@ -34,19 +34,17 @@ def test_imports_go_down_the_layers_and_never_up(problems_with):
     for upper, lower in itertools.pairwise(LAYERS):
         found = problems_with({f"{lower}/x": f"from ..{upper} import x"})
         assert f"{lower} may not import {upper}.x, which is in a higher layer" in found
-        assert problems_with({f"{upper}/x": "from ..model import x"}) == ""
+        assert problems_with({f"{upper}/x": "from ..wire import x"}) == ""
 
 
 @pytest.mark.parametrize(
     ("file", "text"),
     [
-        ("context", "from .commands import x"),
-        ("commands/a", "from ..context import RayContext"),
-        ("controller/a", "from ..system import x"),
-        ("controller/core/a", "from ...model.fleet import Fleet"),
-        ("policy/a", "from ..model import actions"),
-        ("adapters/a", "from ray._private import node; node._jvm"),
-        ("client/a", "import ray; self._raylet = None"),
+        ("cli/a", "from ..context import RayContext"),
+        ("controller/a", "from ..node.linux import x"),
+        ("controller/core/a", "from .fleet import Fleet"),
+        ("driver/ray/a", "from ray._private import node; node._jvm"),
+        ("driver/a", "import ray; self._raylet = None"),
     ],
 )
 def test_an_allowed_import_passes(problems_with, file, text):
@@ -56,21 +54,19 @@ def test_an_allowed_import_passes(problems_with, file, text):
 @pytest.mark.parametrize(
     ("file", "text", "said"),
     [
-        ("model/a", "from .. import context", "a.py:1: model may not import context"),
-        ("model/a", "from .. import __version__", "model may not import the package"),
-        ("commands/a", "from .. import cli", "commands may not import cli"),
-        ("client/a", "def f():\n    import zoo_cluster.view.x", "a.py:2: client may not import view.x"),
-        ("policy/a", "from ..system import x", "policy may not import system.x"),
-        ("controller/a", "from ..adapters.x import y", "controller may not import adapters.x"),
+        ("wire/a", "from .. import context", "a.py:1: wire may not import context"),
+        ("wire/a", "from .. import __version__", "wire may not import the package"),
+        ("context", "from .cli import x", "top level may not import cli.x"),
+        ("node/a", "def f():\n    import zoo_cluster.view.x", "a.py:2: node may not import view.x"),
+        ("controller/a", "from ..node.ray.x import y", "controller may not import node.ray.x"),
         ("controller/a", "import ray.util", "controller may not import ray.util"),
         ("controller/core/a", "from pyspark import sql", "controller may not import pyspark.sql"),
-        ("controller/core/a", "from ...system import x", "controller.core may not import system.x"),
-        ("controller/a", "from ..model.fleet import Node", "may import model.fleet"),
-        ("context", "from .model import actions", "may import model.actions"),
-        ("agent/a", "from ray._private import node", "only adapters may import ray._private.node"),
-        ("client/a", "sc._jvm", "only adapters may use _jvm"),
-        ("client/a", "ray._raylet.GcsClient", "only adapters may use _raylet"),
-        ("client/a", "from ..model.gone import x", "there is no module model.gone"),
+        ("controller/core/a", "from ...node.linux import x", "controller.core may not import node.linux.x"),
+        ("controller/a", "from .core.fleet import Node", "may import controller.core.fleet"),
+        ("node/a", "from ray._private import node", "only adapters may import ray._private.node"),
+        ("driver/a", "sc._jvm", "only adapters may use _jvm"),
+        ("driver/a", "ray._raylet.GcsClient", "only adapters may use _raylet"),
+        ("driver/a", "from ..wire.gone import x", "there is no module wire.gone"),
         ("extras/a", "", "the folder extras is not one of the layers"),
     ],
 )
@@ -89,11 +85,18 @@ def test_a_circle_is_named(problems_with, closing_import):
     assert problems_with(files) == "a circle of imports: view.a -> view.b -> view.c -> view.a"
 
 
+def test_what_is_shipped_imports_only_what_is_shipped(problems_with):
+    files = {"node/bundle": "SHIPPED = ('wire', 'data.task')", "data/task": "from ..wire import x"}
+    assert problems_with(files) == ""
+    files["data/task"] = "from . import x"
+    assert "data.task is shipped to the nodes, and data.x is not" in problems_with(files)
+
+
 def test_the_exit_status_tells_of_a_problem(problems_with, tmp_path):
     command = [sys.executable, SCRIPT, tmp_path / "zoo_cluster"]
     problems_with({})
     assert subprocess.run(command).returncode == 0
-    problems_with({"model/x": "from ..view import x"})
+    problems_with({"wire/x": "from ..view import x"})
     assert subprocess.run(command).returncode == 1
 
 
@@ -103,7 +106,7 @@ def test_the_exit_status_tells_of_a_problem(problems_with, tmp_path):
         "from zoo_cluster import *; import zoo_cluster.cli",
         "from zoo_cluster import RayContext; RayContext(num_ray_nodes=2)",
         "from zoo_cluster.process import session_execute; session_execute('true')",
-        "import zoo_cluster.agent.entry, zoo_cluster.agent.task, zoo_cluster.agent.executor_jobs",
+        "import zoo_cluster.node.entry, zoo_cluster.node.task, zoo_cluster.node.executor_jobs",
     ],
 )
 def test_no_library_is_loaded_before_it_is_needed(code):

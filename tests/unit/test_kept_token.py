@@ -7,7 +7,7 @@ import sys
 PROGRAM = """
 import os, sys, threading, ray
 from zoo_cluster import ClusterError
-from zoo_cluster.adapters.ray import auth, call_gate
+from zoo_cluster.driver.ray import auth, call_gate
 
 def has_token():
     return ray._raylet.AuthenticationTokenLoader.instance().has_token(ignore_auth_mode=True)

@@ -10,10 +10,10 @@ import pytest
 from support import wait_for
 
 from zoo_cluster import NodeState, Status
-from zoo_cluster.client.leak_check import LeakCheck
-from zoo_cluster.model.snapshot import NodeStatus
+from zoo_cluster.driver.leak_check import LeakCheck
+from zoo_cluster.node.linux import node_dir, procs
 from zoo_cluster.process import pids_from_gpid
-from zoo_cluster.system import node_dir, procs
+from zoo_cluster.wire.snapshot import NodeStatus
 
 
 @pytest.fixture

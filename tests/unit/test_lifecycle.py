@@ -12,13 +12,13 @@ from support import wait_for
 from support.crowd import Crowd, CrowdLauncher
 
 from zoo_cluster import RayContext, StartupError, context, lifecycle
-from zoo_cluster.adapters import versions
-from zoo_cluster.adapters.ray import driver
-from zoo_cluster.adapters.spark.application import Application
-from zoo_cluster.adapters.spark.classic import SparkApp
-from zoo_cluster.client import handle, owned_cluster
-from zoo_cluster.model.views import Hold, HoldKind
-from zoo_cluster.protocol import client as api
+from zoo_cluster.driver import handle, owned_cluster
+from zoo_cluster.driver.ray import driver
+from zoo_cluster.driver.spark.application import Application
+from zoo_cluster.driver.spark.classic import SparkApp
+from zoo_cluster.node import versions
+from zoo_cluster.wire.messages import client as api
+from zoo_cluster.wire.views import Hold, HoldKind
 
 
 class Spark(SparkApp):

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import pytest
 from support.agent_peers import FakeController, run_until
 
-from zoo_cluster.agent import link as link_module
-from zoo_cluster.agent.link import Link
-from zoo_cluster.model.reports import AgentInfo, NodeReport
-from zoo_cluster.model.specs import ClusterSpec
-from zoo_cluster.protocol.agent import Acknowledge, AgentEvent, AgentHello, AgentLeaving, LogTail, StopAgent
-from zoo_cluster.protocol.codec import Message
-from zoo_cluster.system import network
-from zoo_cluster.system.event_loop import EventLoop
+from zoo_cluster.node import link as link_module
+from zoo_cluster.node.link import Link
+from zoo_cluster.wire import network
+from zoo_cluster.wire.codec import Message
+from zoo_cluster.wire.event_loop import EventLoop
+from zoo_cluster.wire.messages.agent import Acknowledge, AgentEvent, AgentHello, AgentLeaving, LogTail, StopAgent
+from zoo_cluster.wire.reports import AgentInfo, NodeReport
+from zoo_cluster.wire.specs import ClusterSpec
 
 HELLO = AgentHello("node", AgentInfo("127.0.0.1"), NodeReport())
 

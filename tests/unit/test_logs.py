@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from zoo_cluster.agent import logs
-from zoo_cluster.system.node_dir import NodeDir
+from zoo_cluster.node import logs
+from zoo_cluster.node.linux.node_dir import NodeDir
 
 
 @pytest.fixture

@@ -15,10 +15,11 @@ import pytest
 from support import wait_for
 from support.simulation import World, running
 
-from zoo_cluster.adapters.ray import lost_connections, options, worker_setup
 from zoo_cluster.controller.core.lost_hosts import ANNOUNCE_FOR_S
-from zoo_cluster.model.specs import ClusterSpec
-from zoo_cluster.system import dead_connections, lost_hosts
+from zoo_cluster.node import lost_hosts
+from zoo_cluster.node.linux import dead_connections
+from zoo_cluster.node.ray import lost_connections, options, worker_setup
+from zoo_cluster.wire.specs import ClusterSpec
 
 LEASE_S = 30
 RAYS_TIMEOUT_MS = int(options.link_environment(10)[lost_connections.TIMEOUT_VARIABLE])
@@ -206,7 +207,7 @@ def test_one_thread_follows_the_nodes_list_until_its_folder_is_gone(connect, tmp
 def test_workers_preload_the_users_modules_too():
     env = options.node_environment(ClusterSpec("id", [], 0, "")) | {"RAY_preload_python_modules": "torch"}
     modules = options.with_worker_preload(env)["RAY_preload_python_modules"]
-    assert modules == "torch,zoo_cluster.storage.worker_preload,zoo_cluster.adapters.ray.worker_preload"
+    assert modules == "torch,zoo_cluster.storage.worker_preload,zoo_cluster.node.ray.worker_preload"
 
 
 def test_the_setup_script_starts_a_worker_with_the_users_python_path_before_ours(tmp_path):

@@ -3,9 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from zoo_cluster.model.errors import StartupError
-from zoo_cluster.model.specs import ClusterSpec, Container, NodeSpec
-from zoo_cluster.policy import memory, virtual_memory
+from zoo_cluster.controller.core import virtual_memory
+from zoo_cluster.node import memory
+from zoo_cluster.wire.errors import StartupError
+from zoo_cluster.wire.specs import ClusterSpec, Container, NodeSpec
 
 MIB = 2**20
 GIB = 2**30

@@ -10,7 +10,7 @@ ASK_BOTH = """
 import os, subprocess, sys
 sys.path.insert(0, {root!r})
 {setup}
-from zoo_cluster.adapters.spark import executor
+from zoo_cluster.node import executor
 code = "import library, only_there; print(library.COPY)"
 exec(code)
 subprocess.run([sys.executable, "-c", code], env=executor.environment([]), check=True)

@@ -9,18 +9,18 @@ from dataclasses import replace
 import pytest
 from support.agent_peers import Peer, run_until
 
-from zoo_cluster.adapters.ray import gcs_store
-from zoo_cluster.adapters.ray.options import head_ports
-from zoo_cluster.agent import node as node_module
-from zoo_cluster.agent.disk import Disk
-from zoo_cluster.agent.node import RayNode
-from zoo_cluster.agent.runner_link import LOCAL_SECRET
-from zoo_cluster.model.reports import GcsReport, HealthResult, NodeReport
-from zoo_cluster.model.specs import ClusterSpec, Container, DesiredState, DrainMode, HookSpec, NodeSpec
-from zoo_cluster.policy.memory import Budget
-from zoo_cluster.protocol.agent import PollGcs
-from zoo_cluster.protocol.calls import Call, Reply
-from zoo_cluster.protocol.runner import (
+from zoo_cluster.node import node as node_module
+from zoo_cluster.node.disk import Disk
+from zoo_cluster.node.linux.node_dir import NodeDir
+from zoo_cluster.node.memory import Budget
+from zoo_cluster.node.node import RayNode
+from zoo_cluster.node.ray import gcs_store
+from zoo_cluster.node.ray.options import head_ports
+from zoo_cluster.node.runner_link import LOCAL_SECRET
+from zoo_cluster.wire.calls import Call, Reply
+from zoo_cluster.wire.event_loop import EventLoop
+from zoo_cluster.wire.messages.agent import PollGcs
+from zoo_cluster.wire.messages.runner import (
     Daemon,
     DrainRaylet,
     GcsChanged,
@@ -32,8 +32,8 @@ from zoo_cluster.protocol.runner import (
     StartRay,
     StepReached,
 )
-from zoo_cluster.system.event_loop import EventLoop
-from zoo_cluster.system.node_dir import NodeDir
+from zoo_cluster.wire.reports import GcsReport, HealthResult, NodeReport
+from zoo_cluster.wire.specs import ClusterSpec, Container, DesiredState, DrainMode, HookSpec, NodeSpec
 
 GCS = "127.0.0.1:1"
 RUN = DesiredState(epoch=1, run_ray=True, gcs_address=GCS)
@@ -86,12 +86,12 @@ class Rig:
         run_until(self.loop, lambda: condition(self.node.report))
 
     def ray_runner(self):
-        runner = self.server.next_runner("agent.ray_runner")
+        runner = self.server.next_runner("node.ray_runner")
         runner.job = runner.receive(StartRay)
         return runner
 
     def hook_runner(self):
-        runner = self.server.next_runner("agent.hook_runner")
+        runner = self.server.next_runner("node.hook_runner")
         runner.job = runner.receive(RunHook)
         return runner
 

@@ -13,12 +13,13 @@ import pytest
 import ray
 
 from zoo_cluster import ClusterError, ConfigError
-from zoo_cluster.adapters import versions
-from zoo_cluster.adapters.ray import auth, auto_init, driver, gcs, options, patches, uv_run
-from zoo_cluster.adapters.ray.import_hook import after_import
-from zoo_cluster.adapters.ray.options import UV_RUN_SWITCH
-from zoo_cluster.model.specs import ClusterSpec
-from zoo_cluster.model.views import RayletAddress
+from zoo_cluster.driver.ray import auth, auto_init, driver, uv_run
+from zoo_cluster.node import versions
+from zoo_cluster.node.ray import gcs, options, patches
+from zoo_cluster.node.ray.import_hook import after_import
+from zoo_cluster.node.ray.options import UV_RUN_SWITCH
+from zoo_cluster.wire.specs import ClusterSpec
+from zoo_cluster.wire.views import RayletAddress
 
 RAYLET = RayletAddress("node", 1, "head:1", "ip", "/tmp", "ray-id")
 NAMED = {name: value for name, value in vars(patches).items() if isinstance(value, patches.Patch)}
@@ -39,8 +40,8 @@ def test_a_supported_ray_passes_every_check():
 
 
 def test_the_code_consults_every_patch_and_patches_nothing_without_the_list():
-    folder = Path(patches.__file__).parent
-    sources = {path.name: path.read_text() for path in folder.rglob("*.py")}
+    folder = Path(patches.__file__).parents[2]
+    sources = {path: path.read_text() for path in folder.rglob("*.py")}
     assert set(re.findall(r"patches\.(\w+)\.available\(\)", "".join(sources.values()))) == set(NAMED)
     for name, source in sources.items():
         assert "replaced(" not in source or ".available()" in source, f"list the patch of {name} in patches.py"

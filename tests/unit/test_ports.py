@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from zoo_cluster.adapters.ray import options
-from zoo_cluster.model.specs import ClusterSpec, NodeSpec
-from zoo_cluster.policy.memory import Budget
-from zoo_cluster.system import network
+from zoo_cluster.node.memory import Budget
+from zoo_cluster.node.ray import options
+from zoo_cluster.wire import network
+from zoo_cluster.wire.specs import ClusterSpec, NodeSpec
 
 NODE = NodeSpec("node", cores=1, executor_cores=1, ip="127.0.0.1")
 

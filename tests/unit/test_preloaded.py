@@ -8,7 +8,7 @@ import pytest
 
 SERVER = """
 import os, sys
-from zoo_cluster.adapters.ray import fork_safety, preloaded, worker
+from zoo_cluster.node.ray import fork_safety, preloaded, worker
 worker.preload()
 obstacle = preloaded.import_for_forking(["library"])
 print(repr(obstacle), flush=True)

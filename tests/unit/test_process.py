@@ -10,8 +10,8 @@ from support import lab, wait_for
 from support.drivers import Program
 
 from zoo_cluster import ClusterError, ConfigError
+from zoo_cluster.node.linux import command, node_dir, procs
 from zoo_cluster.process import ProcessInfo, ProcessMonitor, pids_from_gpid, session_execute
-from zoo_cluster.system import command, node_dir, procs
 
 
 def as_master(info):

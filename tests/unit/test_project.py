@@ -7,9 +7,9 @@ from support import ROOT
 
 import zoo_cluster
 from zoo_cluster import cli
-from zoo_cluster.commands.demo import count_primes
-from zoo_cluster.model import settings
-from zoo_cluster.system import bundle
+from zoo_cluster.cli.demo import count_primes
+from zoo_cluster.node import bundle
+from zoo_cluster.wire import settings
 
 
 def test_every_exported_name_can_be_loaded():

@@ -6,9 +6,9 @@ import pytest
 from support import wait_for
 
 from zoo_cluster import ClusterError, HeadLostError
-from zoo_cluster.client.ray_session import RaySession
-from zoo_cluster.model.views import RayletAddress
-from zoo_cluster.protocol import client as api
+from zoo_cluster.driver.ray_session import RaySession
+from zoo_cluster.wire.messages import client as api
+from zoo_cluster.wire.views import RayletAddress
 
 
 def raylet(generation):

@@ -13,14 +13,13 @@ import requests
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from zoo_cluster.adapters.ray import addressing
-from zoo_cluster.adapters.ray.tools import actor_lookup
-from zoo_cluster.model.specs import MemoryLimit
-from zoo_cluster.policy.tool_memory import MIB, Footprint, shortage
-from zoo_cluster.system import replies
-from zoo_cluster.system.relay import relay
-from zoo_cluster.system.threaded_server import ThreadedServer
-from zoo_cluster.view.ray_metrics import UP, Exporter, merge, ray_metrics
+from zoo_cluster.controller.ray_metrics import UP, Exporter, merge, ray_metrics
+from zoo_cluster.node.ray import addressing
+from zoo_cluster.node.tools import actor_lookup, replies
+from zoo_cluster.node.tools.tool_memory import MIB, Footprint, shortage
+from zoo_cluster.wire.relay import relay
+from zoo_cluster.wire.specs import MemoryLimit
+from zoo_cluster.wire.threaded_server import ThreadedServer
 
 ACTOR = "ab" * 16
 GET_ACTOR = f"/api/v0/actors?timeout=3&filter_keys=actor_id&filter_predicates=%3D&filter_values={ACTOR}&detail=True"

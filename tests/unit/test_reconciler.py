@@ -6,13 +6,13 @@ import pstats
 import pytest
 from support.simulation import World, running
 
-from zoo_cluster.model.errors import ClusterError
-from zoo_cluster.model.node import ISOLATED
-from zoo_cluster.model.parsers import Range
-from zoo_cluster.model.reports import Demand, HealthResult
-from zoo_cluster.model.states import CLUSTER_MOVES, NODE_MOVES, ClusterState, NodeState
-from zoo_cluster.model.views import Replacement
-from zoo_cluster.protocol.client import ClusterStopping, RayletLost, RayletReady
+from zoo_cluster.controller.core.node import ISOLATED
+from zoo_cluster.wire.errors import ClusterError
+from zoo_cluster.wire.messages.client import ClusterStopping, RayletLost, RayletReady
+from zoo_cluster.wire.parsers import Range
+from zoo_cluster.wire.reports import Demand, HealthResult
+from zoo_cluster.wire.states import CLUSTER_MOVES, NODE_MOVES, ClusterState, NodeState
+from zoo_cluster.wire.views import Replacement
 
 
 def is_at_rest(world, size):

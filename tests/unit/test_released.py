@@ -12,10 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import ROOT
 
 from zoo_cluster import Event, EventKind, RayContext, Status
-from zoo_cluster.client import discovery
-from zoo_cluster.model import properties
-from zoo_cluster.system import node_dir, procs
-from zoo_cluster.view.metrics import metrics
+from zoo_cluster.controller.metrics import metrics
+from zoo_cluster.driver import discovery
+from zoo_cluster.node.linux import node_dir, procs
+from zoo_cluster.wire import properties
 
 RELEASES = sorted((ROOT / "tests/released").iterdir())
 

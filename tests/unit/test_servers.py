@@ -9,12 +9,12 @@ from contextlib import ExitStack, closing
 import pytest
 from support import ROOT, wait_for
 
-from zoo_cluster.system import network
-from zoo_cluster.system.acceptor import Acceptor
-from zoo_cluster.system.block_store import BlockStore
-from zoo_cluster.system.event_loop import EventLoop
-from zoo_cluster.system.threaded_server import ThreadedServer
-from zoo_cluster.system.worker import Worker
+from zoo_cluster.node.block_store import BlockStore
+from zoo_cluster.wire import network
+from zoo_cluster.wire.acceptor import Acceptor
+from zoo_cluster.wire.event_loop import EventLoop
+from zoo_cluster.wire.threaded_server import ThreadedServer
+from zoo_cluster.wire.worker import Worker
 
 LOOPBACK = "127.0.0.1"
 SECRET = "secret"
@@ -162,7 +162,7 @@ def test_a_stuck_worker_blocks_no_caller():
 def test_a_stuck_worker_does_not_hold_up_the_exit():
     script = """
 import time
-from zoo_cluster.system.worker import Worker
+from zoo_cluster.wire.worker import Worker
 worker = Worker("test")
 worker.start()
 worker.submit(lambda: time.sleep(3600))
@@ -203,10 +203,10 @@ def test_an_acceptor_hands_over_each_connection_until_it_is_closed(loop, opened)
 # The server takes every descriptor that its lowered limit allows, and raises the limit once accept() has met EMFILE.
 STARVED_SERVER = """
 import errno, os, resource, socket, sys, threading, time
-from zoo_cluster.system.acceptor import Acceptor
-from zoo_cluster.system.block_store import BlockServer
-from zoo_cluster.system.event_loop import EventLoop
-from zoo_cluster.system.threaded_server import ThreadedServer
+from zoo_cluster.wire.acceptor import Acceptor
+from zoo_cluster.node.block_store import BlockServer
+from zoo_cluster.wire.event_loop import EventLoop
+from zoo_cluster.wire.threaded_server import ThreadedServer
 
 failures = []
 

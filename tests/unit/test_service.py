@@ -15,20 +15,20 @@ from support import wait_for
 from support.crowd import Crowd, CrowdLauncher
 
 from zoo_cluster import ClusterError, ConfigError, EventKind
-from zoo_cluster.client.discovery import ClusterRecord
-from zoo_cluster.client.local_handle import LocalHandle
-from zoo_cluster.client.remote_handle import RemoteHandle
-from zoo_cluster.commands import remote as commands
+from zoo_cluster.cli import remote as commands
 from zoo_cluster.controller.service import ControllerService
 from zoo_cluster.controller.status import ClusterLabels
-from zoo_cluster.model import settings as model
-from zoo_cluster.model.errors import ClusterGone
-from zoo_cluster.model.specs import ClusterSpec
-from zoo_cluster.model.views import Hold, HoldKind
-from zoo_cluster.protocol import client as api
-from zoo_cluster.protocol import codec
-from zoo_cluster.protocol.calls import Request
-from zoo_cluster.system.channel import Channel
+from zoo_cluster.driver.discovery import ClusterRecord
+from zoo_cluster.driver.local_handle import LocalHandle
+from zoo_cluster.driver.remote_handle import RemoteHandle
+from zoo_cluster.wire import codec
+from zoo_cluster.wire import settings as model
+from zoo_cluster.wire.calls import Request
+from zoo_cluster.wire.channel import Channel
+from zoo_cluster.wire.errors import ClusterGone
+from zoo_cluster.wire.messages import client as api
+from zoo_cluster.wire.specs import ClusterSpec
+from zoo_cluster.wire.views import Hold, HoldKind
 
 SECRET = "the-cluster-secret"
 

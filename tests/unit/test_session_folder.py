@@ -8,8 +8,8 @@ from support import ROOT
 
 AGENT = """
 import os, shutil, subprocess, sys
-from zoo_cluster.agent import session_folder
-from zoo_cluster.system.node_dir import NodeDir
+from zoo_cluster.node import session_folder
+from zoo_cluster.node.linux.node_dir import NodeDir
 folder = os.getcwd()
 node_dir = NodeDir(sys.argv[1])
 session_folder.leave(node_dir)

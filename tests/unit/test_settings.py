@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from zoo_cluster import ConfigError, RayContext
-from zoo_cluster.client.settings_sources import SettingsSources
-from zoo_cluster.model import properties, settings
-from zoo_cluster.model.units import parse_spark_size, parse_time
+from zoo_cluster.driver.settings_sources import SettingsSources
 from zoo_cluster.utils import resource_to_bytes
+from zoo_cluster.wire import properties, settings
+from zoo_cluster.wire.units import parse_spark_size, parse_time
 
 SAMPLES = {
     "preload": ("pandas, ray.data", ("pandas", "ray.data")),

@@ -11,11 +11,11 @@ import pytest
 from support import ROOT
 
 from zoo_cluster import ConfigError, StartupError, cli
-from zoo_cluster.adapters.ray import gcs, helper_actors
-from zoo_cluster.client import connection_file, discovery
-from zoo_cluster.model import settings
-from zoo_cluster.model.specs import ClusterSpec
-from zoo_cluster.system import names
+from zoo_cluster.controller import names
+from zoo_cluster.driver import connection_file, discovery
+from zoo_cluster.node.ray import gcs, helper_actors
+from zoo_cluster.wire import settings
+from zoo_cluster.wire.specs import ClusterSpec
 
 SECRET = "a-secret-that-no-error-quotes"
 CONTENT = connection_file.ConnectionFile(ClusterSpec("ab12", ["driver"], 7, SECRET, env={"A": "é"}), 9, "team")

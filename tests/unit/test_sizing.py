@@ -5,14 +5,15 @@ import random
 import pytest
 
 from zoo_cluster import StartupError
-from zoo_cluster.adapters import versions
-from zoo_cluster.adapters.spark import conf as spark_conf
-from zoo_cluster.adapters.spark import executor as spark_executor
-from zoo_cluster.model import settings
-from zoo_cluster.model.allocation import Allocation
-from zoo_cluster.model.units import GIB, MIB
-from zoo_cluster.policy import capacity, outliers, sizing
-from zoo_cluster.system import host
+from zoo_cluster.controller.core import capacity, sizing
+from zoo_cluster.driver import outliers
+from zoo_cluster.driver.spark import conf as spark_conf
+from zoo_cluster.node import executor as spark_executor
+from zoo_cluster.node import versions
+from zoo_cluster.node.linux import host
+from zoo_cluster.wire import settings
+from zoo_cluster.wire.allocation import Allocation
+from zoo_cluster.wire.units import GIB, MIB
 
 HALF = {"ray_node_cpu_cores": 4, "ray_node_gpus": 1}
 

@@ -3,7 +3,7 @@
 import pytest
 from support.simulation import running
 
-from zoo_cluster.model.reports import Demand
+from zoo_cluster.wire.reports import Demand
 
 LONG_GRACE_S = 1000
 

@@ -10,7 +10,7 @@ from zoo_cluster import cli
 
 SUPERVISED_SCRIPT = """
 import os, signal, sys, time
-from zoo_cluster.commands import script
+from zoo_cluster.cli import script
 
 def save(*_):
     print("SAY saving", flush=True)

@@ -24,12 +24,12 @@ from pyarrow.fs import FileSelector, FileType
 from support import need, wait_for
 
 from zoo_cluster import ClusterError, ConfigError, get_storage
-from zoo_cluster.model import settings
 from zoo_cluster.storage import filesystem, location, node_environment
 from zoo_cluster.storage.remote_folder import RemoteFolder
 from zoo_cluster.storage.route import Route
 from zoo_cluster.storage.service import StorageService
 from zoo_cluster.storage.staged_file import HIDDEN_PREFIX
+from zoo_cluster.wire import settings
 
 PYARROWS_COPY_FILES = pyarrow.fs.copy_files  # a node's file system replaces it
 open_port = partial(socket.create_server, ("127.0.0.1", 0))

@@ -14,9 +14,9 @@ from zoo_cluster.data.streaming_options import PoolSpec, build_pool_spec, check_
 from zoo_cluster.data.streaming_pool import LEASES_PER_ACTOR, ActorState, Lease, Pool
 from zoo_cluster.data.streaming_scaler import ClusterView, Scaler
 from zoo_cluster.data.streaming_task import rebatch
-from zoo_cluster.model.states import NodeState
-from zoo_cluster.model.views import NodeView
-from zoo_cluster.protocol.streaming import ActorAddress, JoinPool
+from zoo_cluster.wire.messages.streaming import ActorAddress, JoinPool
+from zoo_cluster.wire.states import NodeState
+from zoo_cluster.wire.views import NodeView
 
 IDS = pa.table({"id": [1, 2]})
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from zoo_cluster.launchers.padding import RELEASE_S, SETTLE_S, Padding, empty_tasks
-from zoo_cluster.model.allocation import Allocation, ExecutorProfile, Shape
-from zoo_cluster.policy import capacity
+from zoo_cluster.controller.core import capacity
+from zoo_cluster.driver.launchers.padding import RELEASE_S, SETTLE_S, Padding, empty_tasks
+from zoo_cluster.wire.allocation import Allocation, ExecutorProfile, Shape
 
 
 @pytest.mark.parametrize(

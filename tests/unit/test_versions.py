@@ -3,7 +3,7 @@
 import pytest
 
 from zoo_cluster import StartupError
-from zoo_cluster.adapters import versions
+from zoo_cluster.node import versions
 
 
 def test_a_ray_without_authentication_is_refused(monkeypatch):

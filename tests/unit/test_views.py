@@ -10,10 +10,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from zoo_cluster import ClusterError, ClusterMonitor, Event, EventKind, Membership, NodeState, Status
-from zoo_cluster.model.snapshot import ClientStatus, Member, NodeStatus, Snapshot
-from zoo_cluster.protocol import codec
-from zoo_cluster.view.metrics import metrics
-from zoo_cluster.view.page import StatusPage
+from zoo_cluster.controller.metrics import metrics
+from zoo_cluster.controller.page import StatusPage
+from zoo_cluster.wire import codec
+from zoo_cluster.wire.snapshot import ClientStatus, Member, NodeStatus, Snapshot
 
 NASTY = '<img src=x onerror="alert(1)">\\ \n\x1b[2J{}'
 LOAD = [[1, 0.5], [2, 1.5]]

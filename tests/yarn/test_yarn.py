@@ -185,7 +185,7 @@ def test_init_spark_on_yarn_packs_the_environment_once(tmp_path, kind):
 import os, sys
 from support import work
 from zoo_cluster import RayContext, init_spark_on_yarn
-from zoo_cluster.adapters.spark import packing
+from zoo_cluster.driver.spark import packing
 sys.prefix += "/bare"  # the current environment, as far as packing goes: this one is much smaller
 name = {conda.name if kind == "conda" else None!r}
 sc = init_spark_on_yarn(os.environ["HADOOP_CONF_DIR"], name, 2, 1, "1g", extra_python_lib="extra.py")

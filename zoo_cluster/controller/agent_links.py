@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..model.views import NodeView
-from ..protocol import codec
-from ..protocol.agent import (
+from ..wire import codec, network
+from ..wire.calls import Call, Reply, Request, refuse
+from ..wire.codec import Plain
+from ..wire.connection import Connection
+from ..wire.messages.agent import (
     Acknowledge,
     AgentEvent,
     AgentHello,
@@ -21,11 +23,8 @@ from ..protocol.agent import (
     StartStep,
     StopAgent,
 )
-from ..protocol.calls import Call, Reply, Request, refuse
-from ..protocol.client import TimelineStep
-from ..protocol.codec import Plain
-from ..system import network
-from ..system.connection import Connection
+from ..wire.messages.client import TimelineStep
+from ..wire.views import NodeView
 from .core.core import Core
 from .node_log_cache import NodeLogCache
 

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from ..protocol.calls import Reply
-from ..protocol.client import Notice, RayletLost, RayletReady
+from ..wire.calls import Reply
+from ..wire.messages.client import Notice, RayletLost, RayletReady
 
 
 class Client(Protocol):

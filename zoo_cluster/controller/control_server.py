@@ -2,12 +2,11 @@
 
 from functools import partial
 
-from ..protocol import codec
-from ..protocol.calls import Call, Reply
-from ..protocol.client import Notice
-from ..protocol.codec import Plain
-from ..system import network
-from ..system.connection import Connection
+from ..wire import codec, network
+from ..wire.calls import Call, Reply
+from ..wire.codec import Plain
+from ..wire.connection import Connection
+from ..wire.messages.client import Notice
 from .requests import RequestHandler
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-from ..model.allocation import Shape
-from ..model.specs import NodeSpec
-from ..protocol.calls import Reply, refuse
-from ..protocol.client import ClusterStopping, MembershipSettled, Notice, RayletLost, SaveRequested
-from ..protocol.launcher import LauncherEvent
+from ..wire.allocation import Shape
+from ..wire.calls import Reply, refuse
+from ..wire.messages.client import ClusterStopping, MembershipSettled, Notice, RayletLost, SaveRequested
+from ..wire.messages.launcher import LauncherEvent
+from ..wire.specs import NodeSpec
 from .agent_links import AgentLinks
 from .clients import Subscribers
 from .core import effects

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Iterable
 from functools import partial
 
-from ..model.events import Event, EventKind
-from ..model.views import NodeView
+from ..wire.events import Event, EventKind
+from ..wire.views import NodeView
 from .log_folder import LogFolder
 from .outlet import Outlet
 

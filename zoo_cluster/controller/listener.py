@@ -5,15 +5,15 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 
-from ..protocol import codec
-from ..protocol.agent import AgentHello
-from ..protocol.calls import Call
-from ..protocol.codec import Plain, ProtocolError
-from ..protocol.task import TaskOffer
-from ..system.acceptor import Acceptor
-from ..system.channel import Channel
-from ..system.connection import Connection
-from ..system.event_loop import EventLoop
+from ..wire import codec
+from ..wire.acceptor import Acceptor
+from ..wire.calls import Call
+from ..wire.channel import Channel
+from ..wire.codec import Plain, ProtocolError
+from ..wire.connection import Connection
+from ..wire.event_loop import EventLoop
+from ..wire.messages.agent import AgentHello
+from ..wire.messages.task import TaskOffer
 
 MAX_STRANGERS = 512
 HANDSHAKE_TIMEOUT_S = 10.0

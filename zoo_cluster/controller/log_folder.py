@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from ..model.errors import ConfigError
-from ..model.events import Event
+from ..wire.errors import ConfigError
+from ..wire.events import Event
 from .outlet import Outlet
 
 EVENTS_FILE = "events.jsonl"

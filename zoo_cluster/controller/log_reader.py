@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
-from ..model.errors import ClusterError
-from ..model.states import NodeState
-from ..model.views import NodeView
-from ..protocol.agent import ReadLogs
-from ..protocol.calls import Reply
-from ..protocol.client import GetLogs, LogPage
+from ..wire.calls import Reply
+from ..wire.errors import ClusterError
+from ..wire.messages.agent import ReadLogs
+from ..wire.messages.client import GetLogs, LogPage
+from ..wire.states import NodeState
+from ..wire.views import NodeView
 from .agent_links import AgentLinks
 from .core.queries import Queries
 from .node_log_cache import Files, NodeLogCache

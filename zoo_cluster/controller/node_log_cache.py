@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..model.views import NodeView
+from ..wire.views import NodeView
 from .log_folder import LogFolder
 
 MAX_FILE_CHARS = 32 * 2**10

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from ..system.worker import Worker
+from ..wire.worker import Worker
 
 MAX_BACKLOG_BYTES = 256 * 2**20
 ITEM_OVERHEAD_BYTES = 2**12

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from ..model.states import NodeState
-from ..model.views import NodeView
-from ..protocol.agent import FlushOutput
-from ..protocol.calls import Reply
+from ..wire.calls import Reply
+from ..wire.messages.agent import FlushOutput
+from ..wire.states import NodeState
+from ..wire.views import NodeView
 from .agent_links import AgentLinks
 
 TIMEOUT_S = 0.25

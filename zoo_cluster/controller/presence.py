@@ -6,9 +6,10 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from ..model.specs import ClusterSpec
-from ..protocol import codec
-from ..system import names, node_dir, procs
+from ..node.linux import node_dir, procs
+from ..wire import codec
+from ..wire.specs import ClusterSpec
+from . import names
 from .log_folder import RUN_FILE
 from .outlet import Outlet
 

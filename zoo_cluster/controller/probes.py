@@ -4,8 +4,8 @@ import os
 import socket
 from typing import NamedTuple
 
-from ..system import network
-from ..system.event_loop import EventLoop
+from ..wire import network
+from ..wire.event_loop import EventLoop
 from .core.effects import ProbeAgent
 from .core.observations import Observations
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ..model import settings
-from ..model.errors import ClusterError
-from ..model.parsers import Range
-from ..model.specs import ClusterSpec
-from ..model.views import Progress
-from ..protocol import client as api
-from ..protocol.agent import MeasureSpeed
-from ..protocol.calls import Call, Reply, refuse
-from ..protocol.codec import ProtocolError
+from ..wire import settings
+from ..wire.calls import Call, Reply, refuse
+from ..wire.codec import ProtocolError
+from ..wire.errors import ClusterError
+from ..wire.messages import client as api
+from ..wire.messages.agent import MeasureSpeed
+from ..wire.parsers import Range
+from ..wire.specs import ClusterSpec
+from ..wire.views import Progress
 from .agent_links import AgentLinks
 from .clients import Client, Subscribers
 from .core.core import Core

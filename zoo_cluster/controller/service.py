@@ -11,18 +11,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from ..model.errors import StartupError
-from ..model.events import EventKind
-from ..model.settings import Settings
-from ..model.specs import NO_DRIVER_SHARE, ClusterSpec, DriverShare
-from ..protocol import launcher as launcher_events
-from ..protocol.agent import AgentHello
-from ..protocol.calls import Call, refuse
-from ..protocol.client import ClusterEnded
-from ..protocol.task import TaskOffer
-from ..system import host
-from ..system.connection import Connection
-from ..system.event_loop import EventLoop
+from ..node.linux import host
+from ..wire.calls import Call, refuse
+from ..wire.connection import Connection
+from ..wire.errors import StartupError
+from ..wire.event_loop import EventLoop
+from ..wire.events import EventKind
+from ..wire.messages import launcher as launcher_events
+from ..wire.messages.agent import AgentHello
+from ..wire.messages.client import ClusterEnded
+from ..wire.messages.task import TaskOffer
+from ..wire.settings import Settings
+from ..wire.specs import NO_DRIVER_SHARE, ClusterSpec, DriverShare
 from .agent_links import AgentLinks
 from .clients import Client, Subscribers
 from .control_server import ControlServer

@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass, replace
 
-from ..model.snapshot import Snapshot
-from ..model.views import Progress
+from ..wire.snapshot import Snapshot
+from ..wire.views import Progress
 from .core.queries import Queries
 from .event_log import EventLog
 from .presence import Presence

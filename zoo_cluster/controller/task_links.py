@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from ..model.specs import NodeSpec
-from ..protocol import codec
-from ..protocol.codec import Plain
-from ..protocol.task import AgentSpawned, StartAgent, TaskOffer
-from ..system.connection import Connection
+from ..wire import codec
+from ..wire.codec import Plain
+from ..wire.connection import Connection
+from ..wire.messages.task import AgentSpawned, StartAgent, TaskOffer
+from ..wire.specs import NodeSpec
 from .core.observations import Observations
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..model.errors import ConfigError
+from ..wire.errors import ConfigError
 from . import lists
 
 MAX_EXACT_INTEGER = 2**53 - 1  # in a double

@@ -1,7 +1,7 @@
 """Refuses a PyArrow that is too old to move rows. The driver checks its own, and so does each task of Spark and Ray."""
 
-from ..model.errors import ConfigError
-from ..system import network
+from ..wire import network
+from ..wire.errors import ConfigError
 
 OLDEST_PYARROW = 16  # the first that can rename a batch's columns, and that knows the view types
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..model.errors import ConfigError
+from ..wire.errors import ConfigError
 from . import arrays, conversion, objects, restoring
 from .objects import UnknowableValue
 from .restoring import Origin

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from ..system import block_store
+from ..node import block_store
 
 
 def write(sink: Any, batches: Iterable[Any]) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..model.errors import ConfigError
+from ..wire.errors import ConfigError
 from . import casts, lists, objects, tensors, vectors
 from .schemas import MAX_DECIMAL_DIGITS, fixed_srid, is_ambiguous
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..adapters.ray import data_hooks
 from . import batches, objects, parquet
+from .ray import data_hooks
 
 _MARK = "zoo_cluster.from_spark"
 _NUMPY = ("default", "numpy")

@@ -8,10 +8,10 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ..adapters.ray import driver as ray_driver
-from ..model.errors import ClusterError
-from ..system.block_store import BlockStore
-from ..system.worker import Worker
+from ..driver.ray import driver as ray_driver
+from ..node.block_store import BlockStore
+from ..wire.errors import ClusterError
+from ..wire.worker import Worker
 from . import placement
 from .placement import Store
 from .stores import Stores

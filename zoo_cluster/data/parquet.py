@@ -16,9 +16,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..adapters.ray.parquet_reads import ParquetRead
-from ..model.errors import ConfigError
+from ..wire.errors import ConfigError
 from . import conversion, lists, schemas
+from .ray.parquet_reads import ParquetRead
 
 SPARK_SCHEMA_KEY = b"org.apache.spark.sql.parquet.row.metadata"
 NULL_KEY = "__HIVE_DEFAULT_PARTITION__"

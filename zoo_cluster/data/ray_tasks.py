@@ -9,9 +9,11 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from ..adapters.ray import gcs
-from ..model.errors import ClusterError
-from ..system import block_store, network, node_dir
+from ..node import block_store
+from ..node.linux import node_dir
+from ..node.ray import gcs
+from ..wire import network
+from ..wire.errors import ClusterError
 from . import arrow_version, block_io
 
 SPARK_BATCH_BYTES = 4 * 2**20  # what Spark's JVM decodes at a time

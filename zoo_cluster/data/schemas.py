@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..model.errors import ConfigError
+from ..wire.errors import ConfigError
 
 MAX_DECIMAL_DIGITS = 38
 # Arrow holds an ML vector or matrix as a struct. This entry in the metadata of the struct's first field says which it

@@ -12,8 +12,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..system import network
-from ..system.block_store import BlockStore, explain
+from ..node.block_store import BlockStore, explain
+from ..wire import network
 from . import arrow_version, block_io, conversion, placement, zones
 from .placement import Store
 

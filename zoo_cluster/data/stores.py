@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from ..model.errors import ClusterError, WaitTimeout
-from ..model.events import EventKind
-from ..model.states import ClusterState, NodeState
-from ..model.views import Hold, HoldKind
-from ..protocol.calls import Requester
-from ..protocol.client import GetProgress, ListNodes, RecordEvent, ReleaseHold, SetHold
-from ..system.block_store import folder_in
+from ..node.block_store import folder_in
+from ..wire.calls import Requester
+from ..wire.errors import ClusterError, WaitTimeout
+from ..wire.events import EventKind
+from ..wire.messages.client import GetProgress, ListNodes, RecordEvent, ReleaseHold, SetHold
+from ..wire.states import ClusterState, NodeState
+from ..wire.views import Hold, HoldKind
 from .placement import Store
 
 _SERVING = (NodeState.RUNNING, NodeState.DRAINING)

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from ..model.errors import ClusterError, ConfigError
-from ..model.settings import Settings
-from ..model.specs import ClusterSpec
-from ..protocol import codec
-from ..protocol.calls import Requester
-from ..protocol.client import GetProgress
-from ..protocol.streaming import DispatcherAddress
-from ..system import bundle
+from ..node import bundle
+from ..wire import codec
+from ..wire.calls import Requester
+from ..wire.errors import ClusterError, ConfigError
+from ..wire.messages.client import GetProgress
+from ..wire.messages.streaming import DispatcherAddress
+from ..wire.settings import Settings
+from ..wire.specs import ClusterSpec
 from . import arrow_version, schemas, streaming_options
 from .streaming_dispatcher import Dispatcher
 

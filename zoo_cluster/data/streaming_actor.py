@@ -17,12 +17,18 @@ import pyarrow as pa
 import ray
 import ray.cloudpickle
 
-from ..protocol import codec
-from ..protocol.codec import Plain
-from ..protocol.streaming import ActorAddress, ActorFailed, ActorLoaded, ActorPlaced, DispatcherAddress, OpenBatchLink
-from ..system import network
-from ..system.channel import Channel
-from ..system.threaded_server import ThreadedServer
+from ..wire import codec, network
+from ..wire.channel import Channel
+from ..wire.codec import Plain
+from ..wire.messages.streaming import (
+    ActorAddress,
+    ActorFailed,
+    ActorLoaded,
+    ActorPlaced,
+    DispatcherAddress,
+    OpenBatchLink,
+)
+from ..wire.threaded_server import ThreadedServer
 from . import batches, streaming_link
 from .streaming_link import BatchLink, FrameKind
 

@@ -6,8 +6,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..protocol.calls import refuse
-from ..protocol.streaming import (
+from ..wire import network
+from ..wire.calls import refuse
+from ..wire.channel import Channel
+from ..wire.messages.streaming import (
     AcquireLease,
     ActorFailed,
     ActorLoaded,
@@ -21,9 +23,7 @@ from ..protocol.streaming import (
     LendSlot,
     ReleaseLease,
 )
-from ..system import network
-from ..system.channel import Channel
-from ..system.threaded_server import ThreadedServer
+from ..wire.threaded_server import ThreadedServer
 from .streaming_options import PoolSpec
 from .streaming_pool import Actor, ActorState, Lease, Pool, Task
 

@@ -7,9 +7,9 @@ from enum import IntEnum
 
 import pyarrow as pa
 
-from ..protocol.streaming import DispatcherAddress
-from ..system import network
-from ..system.channel import Channel, PeerClosed
+from ..wire import network
+from ..wire.channel import Channel, PeerClosed
+from ..wire.messages.streaming import DispatcherAddress
 
 CONNECT_TIMEOUT_S = 10.0
 SILENCE_CHECK_INTERVAL_S = 1.0

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..model.errors import ConfigError
-from ..model.reports import Resources
+from ..wire.errors import ConfigError
+from ..wire.reports import Resources
 
 Concurrency = int | tuple[int, int] | None
 BATCH_FORMATS = ("numpy", "pandas", "pyarrow")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from ..protocol.streaming import ActorAddress, JoinPool
+from ..wire.messages.streaming import ActorAddress, JoinPool
 from .streaming_options import PoolSpec
 
 LEASES_PER_ACTOR = 2  # one batch is on its way while the actor works on another

@@ -7,8 +7,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ..model.errors import ClusterError
-from ..model.reports import Resources
+from ..wire.errors import ClusterError
+from ..wire.reports import Resources
 from .streaming_options import PoolSpec
 from .streaming_pool import Actor
 

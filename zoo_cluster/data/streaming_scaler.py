@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..model.reports import Resources
-from ..model.states import NodeState
-from ..model.views import NodeView
+from ..wire.reports import Resources
+from ..wire.states import NodeState
+from ..wire.views import NodeView
 from .streaming_pool import Actor, ActorState, Pool
 
 PLACEMENT_PATIENCE_S = 3.0  # after this, an actor that Ray has not placed is taken to lack resources

@@ -7,13 +7,13 @@ from contextlib import suppress
 
 import ray
 
-from ..model.errors import ClusterError
-from ..model.events import EventKind
-from ..model.settings import Settings
-from ..model.views import Hold, HoldKind
-from ..protocol.calls import Requester
-from ..protocol.client import GetProgress, GetStatus, ListNodes, RecordEvent, ReleaseHold, SetHold
-from ..system.worker import Worker
+from ..wire.calls import Requester
+from ..wire.errors import ClusterError
+from ..wire.events import EventKind
+from ..wire.messages.client import GetProgress, GetStatus, ListNodes, RecordEvent, ReleaseHold, SetHold
+from ..wire.settings import Settings
+from ..wire.views import Hold, HoldKind
+from ..wire.worker import Worker
 from . import streaming_ray
 from .streaming_dispatcher import Dispatcher
 from .streaming_pool import Actor, ActorState, Pool

@@ -16,11 +16,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..agent.task import lend_slot
-from ..model.errors import ClusterError
-from ..protocol import codec
-from ..protocol.codec import Message, Plain
-from ..protocol.streaming import (
+from ..node.task import lend_slot
+from ..wire import codec, network
+from ..wire.acceptor import hang_up
+from ..wire.channel import Channel
+from ..wire.codec import Message, Plain
+from ..wire.errors import ClusterError
+from ..wire.messages.streaming import (
     AcquireLease,
     CheckLease,
     DispatcherAddress,
@@ -32,9 +34,6 @@ from ..protocol.streaming import (
     OpenBatchLink,
     ReleaseLease,
 )
-from ..system import network
-from ..system.acceptor import hang_up
-from ..system.channel import Channel
 from . import arrow_version, streaming_link, zones
 from .streaming_input import TaskInput
 from .streaming_link import BatchLink, FrameKind

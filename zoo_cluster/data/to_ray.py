@@ -10,13 +10,13 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from ..adapters.ray import blocks as ray_blocks
-from ..adapters.spark import arrow as spark_arrow
-from ..model.errors import ConfigError
-from ..system import bundle
+from ..driver.spark import arrow as spark_arrow
+from ..node import bundle
+from ..wire.errors import ConfigError
 from . import conversion, datasets, ray_tasks, schemas, spark_tasks, vectors
 from .keeper import BlockKeeper, BlockSet
 from .placement import Store
+from .ray import blocks as ray_blocks
 from .stores import Stores
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..adapters.ray import blocks as ray_blocks
-from ..adapters.spark import arrow as spark_arrow
-from ..adapters.spark import copies
-from ..adapters.spark.application import Application
-from ..model.errors import ClusterError, ConfigError
-from ..system import bundle
+from ..driver.spark import arrow as spark_arrow
+from ..driver.spark import copies
+from ..driver.spark.application import Application
+from ..node import bundle
+from ..wire.errors import ClusterError, ConfigError
 from . import block_io, conversion, ray_tasks, schemas
 from .placement import Store
+from .ray import blocks as ray_blocks
 from .ray_tasks import StagedBlock
 from .stores import Stores
 

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from ..adapters.ray import parquet_reads, raydp
-from ..adapters.spark.app import is_connect
-from ..adapters.spark.application import Application
-from ..model.errors import ConfigError
-from ..protocol.calls import Requester
+from ..driver.spark.app import is_connect
+from ..driver.spark.application import Application
+from ..wire.calls import Requester
+from ..wire.errors import ConfigError
 from . import arrow_version, schemas
 from .keeper import BlockKeeper
+from .ray import parquet_reads, raydp
 from .stores import Stores
 
 TO_SPARK_ATTEMPTS = 3
@@ -72,7 +72,7 @@ class DataTransfer:
         import ray.data
         from pyspark.sql import SparkSession
 
-        from ..adapters.ray import blocks as ray_blocks
+        from .ray import blocks as ray_blocks
 
         if not isinstance(ds, ray.data.Dataset):
             raise ConfigError(f"to_spark needs a ray.data.Dataset, not {type(ds).__name__}")

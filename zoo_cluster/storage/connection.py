@@ -4,9 +4,9 @@ import select
 import socket
 from typing import Any
 
-from ..protocol.codec import Message
-from ..system import network
-from ..system.channel import Channel
+from ..wire import network
+from ..wire.channel import Channel
+from ..wire.codec import Message
 
 SILENCE_LIMIT_S = 120.0
 

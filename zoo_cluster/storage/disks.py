@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..protocol.storage import Stamp
+from ..wire.messages.storage import Stamp
 
 NETWORK_TYPES = ("nfs", "fuse", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "gfs2", "9p", "virtiofs")
 CONTAINER_TYPES = ("overlay", "fuse-overlayfs", "fuse.fuse-overlayfs", "tmpfs")

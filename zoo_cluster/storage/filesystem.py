@@ -18,10 +18,20 @@ from typing import Any
 import pyarrow
 from pyarrow.fs import FileInfo, FileSelector, FileSystemHandler, FileType, LocalFileSystem, PyFileSystem
 
-from ..adapters.ray import checkpoint_upload
-from ..model.errors import ClusterError
-from ..protocol.storage import Copy, CreateDir, DeleteDir, DeleteFile, EmptyDir, Endpoint, Entry, ListDir, Move, Stat
-from . import disks, program, upload
+from ..wire.errors import ClusterError
+from ..wire.messages.storage import (
+    Copy,
+    CreateDir,
+    DeleteDir,
+    DeleteFile,
+    EmptyDir,
+    Endpoint,
+    Entry,
+    ListDir,
+    Move,
+    Stat,
+)
+from . import checkpoint_upload, disks, program, upload
 from .folder import Folder
 from .grants import Grants
 from .output_stream import OutputStream

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from ..protocol.storage import (
+from ..wire.messages.storage import (
     Copy,
     CreateDir,
     DeleteDir,

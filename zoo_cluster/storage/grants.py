@@ -11,8 +11,8 @@ import socket
 import struct
 from collections.abc import Iterable
 
-from ..protocol.storage import Done, Endpoint, Failed, Grant
-from ..system.channel import Channel
+from ..wire.channel import Channel
+from ..wire.messages.storage import Done, Endpoint, Failed, Grant
 from . import disks
 
 PATHS_PER_GRANT = 200  # fits a frame even with the longest paths

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..model.errors import ConfigError
+from ..wire.errors import ConfigError
 
 DEFAULT_FOLDER = "~/ray_results"
 

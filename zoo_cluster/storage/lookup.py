@@ -2,7 +2,7 @@
 
 import os
 
-from ..model.errors import ClusterError
+from ..wire.errors import ClusterError
 from . import location, node_environment, program
 from .folder import Folder
 from .location import Storage

@@ -4,8 +4,8 @@ import json
 import os
 from collections.abc import Mapping
 
-from ..protocol import codec
-from ..protocol.storage import Endpoint
+from ..wire import codec
+from ..wire.messages.storage import Endpoint
 
 LOCATION = "ZOO_CLUSTER_STORAGE"
 ENDPOINT = "ZOO_CLUSTER_STORAGE_ENDPOINT"

@@ -1,7 +1,7 @@
 """Decides whose file a plain path means, in the process that gives it to one of Ray's libraries.
 
 It is that process's own file, as for `open()`. One exception keeps a laptop's habits working: in a task, a path that
-the driver's program has named means the driver's file. `adapters/ray/file_apis.py` calls this module.
+the driver's program has named means the driver's file. `storage/file_apis.py` calls this module.
 """
 
 import errno
@@ -16,8 +16,8 @@ from typing import Any
 
 import pyarrow.fs
 
-from ..protocol.storage import Endpoint, Stat
-from ..system.node_dir import MARKER
+from ..node.linux.node_dir import MARKER
+from ..wire.messages.storage import Endpoint, Stat
 from . import disks, location, node_environment, program
 from .filesystem import LocalOrServed, PlainPathHandler, open_folder
 from .remote_folder import RemoteFolder

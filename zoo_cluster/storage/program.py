@@ -10,10 +10,9 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from ..adapters.ray import file_apis
-from ..protocol.storage import Endpoint
-from ..system import network
-from . import grants, node_environment
+from ..wire import network
+from ..wire.messages.storage import Endpoint
+from . import file_apis, grants, node_environment
 from .folder import Folder
 from .server import StorageServer
 

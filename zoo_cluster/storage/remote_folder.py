@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from ..protocol.storage import (
+from ..wire import network
+from ..wire.channel import Channel
+from ..wire.messages.storage import (
     STEP_HEADER,
     Done,
     Download,
@@ -23,8 +25,6 @@ from ..protocol.storage import (
     Upload,
     UploadStep,
 )
-from ..system import network
-from ..system.channel import Channel
 from .connection import SILENCE_LIMIT_S, Connection
 
 CONNECT_TIMEOUT_S = 10.0

@@ -7,7 +7,7 @@ so nodes that join later are checked like the others.
 
 import os
 
-from ..protocol.storage import Endpoint, Located
+from ..wire.messages.storage import Endpoint, Located
 from . import disks
 from .remote_folder import RemoteFolder
 

@@ -5,8 +5,9 @@ import os
 import socket
 from contextlib import suppress
 
-from ..protocol.codec import ProtocolError
-from ..protocol.storage import (
+from ..wire.channel import Channel
+from ..wire.codec import ProtocolError
+from ..wire.messages.storage import (
     STEP_HEADER,
     Done,
     Download,
@@ -19,8 +20,7 @@ from ..protocol.storage import (
     Upload,
     UploadStep,
 )
-from ..system.channel import Channel
-from ..system.threaded_server import ThreadedServer
+from ..wire.threaded_server import ThreadedServer
 from .connection import Connection
 from .folder import Folder, entry_of
 from .staged_file import StagedFile

@@ -5,9 +5,9 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
-from ..model.errors import ConfigError
-from ..protocol.storage import Endpoint
-from ..system.threaded_server import ThreadedServer
+from ..wire.errors import ConfigError
+from ..wire.messages.storage import Endpoint
+from ..wire.threaded_server import ThreadedServer
 from . import grants, location, node_environment
 from .folder import Folder
 from .location import Storage

@@ -5,7 +5,7 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
-from ..model.errors import ConfigError
+from ..wire.errors import ConfigError
 from .location import open_storage, without_query
 
 CHECK_TIMEOUT_S = 60.0

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow.fs
 
-from ..protocol.storage import CreateDir
+from ..wire.messages.storage import CreateDir
 from .folder import Folder
 from .remote_folder import RemoteFolder
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from html import escape
 
-from ..model.snapshot import NodeStatus, Snapshot
-from ..model.states import NodeState
-from ..model.units import format_clock
+from ..wire.snapshot import NodeStatus, Snapshot
+from ..wire.states import NodeState
+from ..wire.units import format_clock
 from .text import CLIENT_COLUMNS, GROUP_COLUMNS, client_rows, failures, group_rows, node_cells, node_columns, summary
 
 MAX_NODES = 200

@@ -1,6 +1,6 @@
 """The snapshot that users get, which knows how to show itself."""
 
-from ..model.snapshot import Snapshot
+from ..wire.snapshot import Snapshot
 from .text import printable, status_text, table
 
 __all__ = ["Status", "printable", "table"]

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ..model.parsers import Range
-from ..model.snapshot import NodeStatus, Snapshot
-from ..model.states import NodeState
-from ..model.units import format_size, format_time
+from ..wire.parsers import Range
+from ..wire.snapshot import NodeStatus, Snapshot
+from ..wire.states import NodeState
+from ..wire.units import format_size, format_time
 
 NODE_COLUMNS = ("RANK", "ROLE", "GROUP", "HOST", "STATE", "CPUS", "GPUS", "MEMORY", "STORE", "LOAD", "RESTARTS")
 GROUP_COLUMNS = ("GROUP", "RUNNING", "WANTED", "MIN", "MAX", "CPUS EACH", "GPUS EACH")

@@ -2,19 +2,18 @@
 
 from collections import Counter
 
-from ...model import actions as do
-from ...model.events import EventKind
-from ...model.fleet import TaskRequest
-from ...model.node import Departure, Node
-from ...model.reports import NodeReport
-from ...model.specs import DrainMode, NodeSpec
-from ...model.states import ClusterState, NodeState
-from ...model.views import HoldKind
-from ...policy import draining, hosts, recovery
-from ...protocol.calls import refuse
-from ...protocol.client import RayletLost, RayletReady
-from . import executor_losses, gcs_outages, holds, host_records, saves
+from ...wire.calls import refuse
+from ...wire.events import EventKind
+from ...wire.messages.client import RayletLost, RayletReady
+from ...wire.reports import NodeReport
+from ...wire.specs import DrainMode, NodeSpec
+from ...wire.states import ClusterState, NodeState
+from ...wire.views import HoldKind
+from . import advice as do
+from . import draining, executor_losses, gcs_outages, holds, host_records, hosts, recovery, saves
 from .effects import CancelTasks, RequestTasks, StartDriverAgent
+from .fleet import TaskRequest
+from .node import Departure, Node
 from .store import ClusterStore
 
 AVOID_EXECUTOR_S = 60.0

@@ -3,18 +3,18 @@
 They are kept apart from the cluster's own nodes, so that no trouble of a client changes the cluster's state.
 """
 
-from ...model import actions as do
-from ...model.fleet import ClientNode
-from ...model.node import DEPARTING, SERVING, AgentState
-from ...model.reports import NodeReport
-from ...model.states import NodeState
-from ...model.views import HoldKind
-from ...policy import cluster_state, health, recovery
-from ...policy.health import Fault, FaultKind
-from ...protocol.agent import EndRayNodes
-from ...protocol.client import RayletLost, RayletReady
+from ...wire.messages.agent import EndRayNodes
+from ...wire.messages.client import RayletLost, RayletReady
+from ...wire.reports import NodeReport
+from ...wire.states import NodeState
+from ...wire.views import HoldKind
+from . import advice as do
+from . import cluster_state, health, recovery
 from .actions import apply_action
 from .effects import CallAgent, NotifyClients
+from .fleet import ClientNode
+from .health import Fault, FaultKind
+from .node import DEPARTING, SERVING, AgentState
 from .store import ClusterStore
 
 SIGN_OFF_TIMEOUT_S = 2.0

@@ -3,17 +3,16 @@
 import dataclasses
 from typing import Any
 
-from ...model import actions as do
-from ...model.errors import ClusterError, ConfigError
-from ...model.events import EventKind
-from ...model.node import Departure, DepartureKind, Node, rank_order
-from ...model.parsers import Range, suggestion
-from ...model.specs import DEFAULT_GROUP
-from ...model.states import ClusterState, NodeState
-from ...model.views import Hold, describe_end
-from ...policy import capacity, placement
-from . import client_nodes, group_sizes, holds, host_records, saves
+from ...wire.errors import ClusterError, ConfigError
+from ...wire.events import EventKind
+from ...wire.parsers import Range, suggestion
+from ...wire.specs import DEFAULT_GROUP
+from ...wire.states import ClusterState, NodeState
+from ...wire.views import Hold, describe_end
+from . import advice as do
+from . import capacity, client_nodes, group_sizes, holds, host_records, placement, saves
 from .actions import apply_action
+from .node import Departure, DepartureKind, Node, rank_order
 from .store import ClusterStore
 
 

@@ -1,7 +1,7 @@
 """The controller's decisions, behind one interface. It does no I/O, and its time is an input."""
 
-from ...model.settings import Settings
-from ...model.specs import NO_DRIVER_SHARE, DriverShare
+from ...wire.settings import Settings
+from ...wire.specs import NO_DRIVER_SHARE, DriverShare
 from .commands import Commands
 from .effects import Effect
 from .gcs_calls import GcsCalls

@@ -5,12 +5,12 @@ What comes of an effect returns to the core as an observation.
 
 from dataclasses import dataclass
 
-from ...model.allocation import Shape
-from ...model.events import EventKind
-from ...model.specs import NodeSpec
-from ...model.views import NodeView
-from ...protocol.agent import GcsRequest, SetDesiredState, StopAgent
-from ...protocol.client import Notice
+from ...wire.allocation import Shape
+from ...wire.events import EventKind
+from ...wire.messages.agent import GcsRequest, SetDesiredState, StopAgent
+from ...wire.messages.client import Notice
+from ...wire.specs import NodeSpec
+from ...wire.views import NodeView
 
 
 @dataclass(frozen=True)

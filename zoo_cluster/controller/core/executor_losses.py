@@ -1,10 +1,10 @@
 """Gives Spark's reason for a lost executor to the nodes that were on it. It may come before or after their loss."""
 
-from ...model.events import EventKind
-from ...model.node import Node
-from ...model.states import ClusterState
-from ...policy import virtual_memory
+from ...wire.events import EventKind
+from ...wire.states import ClusterState
+from . import virtual_memory
 from .effects import LogEvent
+from .node import Node
 from .store import ClusterStore
 
 MAX_UNEXPLAINED = 1000

@@ -7,12 +7,9 @@ fresh answers, so when neither gets one for BLIND_AFTER_S, the status, an event 
 
 from typing import Any
 
-from ...model.events import EventKind
-from ...model.node import Node
-from ...model.reports import GcsState
-from ...model.states import ClusterState, NodeState
-from ...policy import demand, new_nodes
-from ...protocol.agent import (
+from ...wire.calls import refuse
+from ...wire.events import EventKind
+from ...wire.messages.agent import (
     EndRayNodes,
     GcsRequest,
     PollGcs,
@@ -21,9 +18,12 @@ from ...protocol.agent import (
     TellDrivers,
     WithdrawRequest,
 )
-from ...protocol.calls import refuse
+from ...wire.reports import GcsState
+from ...wire.states import ClusterState, NodeState
+from . import demand, new_nodes
 from .effects import CallAgent
 from .infeasible_work import InfeasibleWork
+from .node import Node
 from .store import LARGE_CLUSTER_NODES, ClusterStore
 
 POLL_INTERVAL_S = 0.9

@@ -1,11 +1,11 @@
 """Keeps the record of a GCS that is started again, and gives the new one what its store does not hold."""
 
-from ...model.events import EventKind
-from ...model.fleet import GcsOutage
-from ...model.node import Node
-from ...model.specs import DrainMode
-from ...model.states import NodeState
-from ...protocol.client import GcsRestarted
+from ...wire.events import EventKind
+from ...wire.messages.client import GcsRestarted
+from ...wire.specs import DrainMode
+from ...wire.states import NodeState
+from .fleet import GcsOutage
+from .node import Node
 from .store import ClusterStore
 
 

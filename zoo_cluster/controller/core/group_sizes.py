@@ -1,14 +1,14 @@
 """Sets each group's shape and its MIN and MAX: from the settings, from the application's size, and by scale()."""
 
-from ...model import settings as model
-from ...model.errors import ClusterError, DoesNotFit
-from ...model.events import EventKind
-from ...model.fleet import Fleet
-from ...model.parsers import Range
-from ...model.specs import DEFAULT_GROUP
-from ...model.states import ClusterState
-from ...model.views import no_such_group
-from ...policy import sizing
+from ...wire import settings as model
+from ...wire.errors import ClusterError, DoesNotFit
+from ...wire.events import EventKind
+from ...wire.parsers import Range
+from ...wire.specs import DEFAULT_GROUP
+from ...wire.states import ClusterState
+from ...wire.views import no_such_group
+from . import sizing
+from .fleet import Fleet
 from .store import ClusterStore
 
 

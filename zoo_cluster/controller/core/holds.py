@@ -1,12 +1,12 @@
 """Keeps the clients' holds: their claims on nodes, for reasons that Ray cannot see."""
 
-from ...model.errors import ClusterError
-from ...model.events import EventKind
-from ...model.fleet import ActiveHold
-from ...model.node import Node
-from ...model.states import NodeState
-from ...model.views import Hold, HoldKind
-from ...protocol.client import NodeDraining
+from ...wire.errors import ClusterError
+from ...wire.events import EventKind
+from ...wire.messages.client import NodeDraining
+from ...wire.states import NodeState
+from ...wire.views import Hold, HoldKind
+from .fleet import ActiveHold
+from .node import Node
 from .store import ClusterStore
 
 LOST_RAYLET_TIMEOUT_S = 120.0

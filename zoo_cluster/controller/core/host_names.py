@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ...model.allocation import Allocation
-from ...model.fleet import Fleet
+from ...wire.allocation import Allocation
+from .fleet import Fleet
 
 
 class HostNames:

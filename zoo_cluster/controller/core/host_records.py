@@ -1,9 +1,9 @@
-"""Keeps the record of each failing host. policy/hosts.py decides what follows from it."""
+"""Keeps the record of each failing host. controller/core/hosts.py decides what follows from it."""
 
-from ...model.events import EventKind
-from ...model.hosts import HostRecord
-from ...model.node import Node
-from ...policy import hosts
+from ...wire.events import EventKind
+from . import hosts
+from .host_facts import HostRecord
+from .node import Node
 from .store import ClusterStore
 
 SAME_FAILURE_S = 2.0  # running nodes that fail together, as with their executor, count once

@@ -1,8 +1,8 @@
 """Decides when to report work that the cluster can never run."""
 
-from ...model.events import EventKind
-from ...model.reports import GcsState
-from ...policy import feasibility
+from ...wire.events import EventKind
+from ...wire.reports import GcsState
+from . import feasibility
 from .store import ClusterStore
 
 CONFIRM_S = 2.0  # the GCS hears of a node's resources a little after the node itself

@@ -1,6 +1,6 @@
 """Tells every agent which hosts are lost, so that Ray's processes stop waiting for answers from there."""
 
-from ...model.fleet import Fleet
+from .fleet import Fleet
 from .store import ClusterStore
 
 ANNOUNCE_FOR_S = 120.0  # Ray calls a lost node's address for a while longer, and each call must be ended

@@ -3,19 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from ...model.allocation import Allocation, Executor
-from ...model.events import EventKind
-from ...model.fleet import Offer
-from ...model.node import Node
-from ...model.reports import NodeReport
-from ...model.states import ClusterState, NodeState
-from ...policy import hosts, placement
-from ...protocol.agent import AgentEvent, AgentHello
-from ...protocol.client import WorkerKilled
-from ...protocol.task import TaskOffer
-from . import executor_losses, host_records
+from ...wire.allocation import Allocation, Executor
+from ...wire.events import EventKind
+from ...wire.messages.agent import AgentEvent, AgentHello
+from ...wire.messages.client import WorkerKilled
+from ...wire.messages.task import TaskOffer
+from ...wire.reports import NodeReport
+from ...wire.states import ClusterState, NodeState
+from . import executor_losses, host_records, hosts, placement
 from .effects import CallAgent, ProbeAgent
+from .fleet import Offer
 from .gcs_calls import GcsCalls
+from .node import Node
 from .store import ClusterStore
 
 LOAD_SAMPLES = 10

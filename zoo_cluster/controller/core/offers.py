@@ -3,13 +3,13 @@
 from collections import Counter
 from dataclasses import replace
 
-from ...model.allocation import Allocation, Executor
-from ...model.fleet import Fleet, Offer
-from ...model.node import Node
-from ...model.specs import NodeSpec
-from ...policy import placement, ranks, starting
-from ...policy.capacity import Capacity
+from ...wire.allocation import Allocation, Executor
+from ...wire.specs import NodeSpec
+from . import placement, ranks, starting
+from .capacity import Capacity
 from .effects import AssignTask
+from .fleet import Fleet, Offer
+from .node import Node
 from .store import ClusterStore
 
 FIRST_REFUSAL_BACKOFF_S = 0.05

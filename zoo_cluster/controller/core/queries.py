@@ -1,11 +1,11 @@
 """Answers questions about the cluster, with values that never change afterwards."""
 
-from ...model.fleet import NodeGroup
-from ...model.node import Node
-from ...model.snapshot import Snapshot
-from ...model.states import ClusterState, NodeState
-from ...model.views import GroupProgress, NodeView, Progress, RayletAddress, Replacement
-from ...policy import capacity, cluster_state
+from ...wire.snapshot import Snapshot
+from ...wire.states import ClusterState, NodeState
+from ...wire.views import GroupProgress, NodeView, Progress, RayletAddress, Replacement
+from . import capacity, cluster_state
+from .fleet import NodeGroup
+from .node import Node
 from .snapshots import Redact, take_snapshot
 from .store import ClusterStore
 

@@ -2,29 +2,35 @@
 
 from collections.abc import Callable
 
-from ...model.actions import Action
-from ...model.events import EventKind
-from ...model.fleet import Fleet
-from ...model.node import SERVING, rank_order
-from ...model.settings import Settings
-from ...model.snapshot import Member, Membership
-from ...model.states import ClusterState, NodeState
-from ...policy import (
+from ...wire.events import EventKind
+from ...wire.messages.client import MembershipSettled
+from ...wire.settings import Settings
+from ...wire.snapshot import Member, Membership
+from ...wire.states import ClusterState, NodeState
+from . import (
+    client_nodes,
     cluster_state,
     draining,
     gcs_restart,
+    group_sizes,
+    holds,
+    host_records,
     hosts,
+    lost_hosts,
+    offers,
     placement,
     ranks,
     recovery,
+    saves,
     scaling,
     starting,
     switching,
 )
-from ...protocol.client import MembershipSettled
-from . import client_nodes, group_sizes, holds, host_records, lost_hosts, offers, saves
 from .actions import apply_action
+from .advice import Action
+from .fleet import Fleet
 from .gcs_calls import GcsCalls
+from .node import SERVING, rank_order
 from .snapshots import take_snapshot
 from .store import ClusterStore
 

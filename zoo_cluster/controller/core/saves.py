@@ -1,8 +1,8 @@
 """Asks clients to run on_save, and waits for them within a deadline."""
 
-from ...model.fleet import RunningSave
-from ...model.node import Departure, SaveState
-from ...protocol.client import SaveRequested
+from ...wire.messages.client import SaveRequested
+from .fleet import RunningSave
+from .node import Departure, SaveState
 from .snapshots import take_snapshot
 from .store import ClusterStore
 

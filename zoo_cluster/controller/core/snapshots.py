@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from ...model.fleet import Fleet, NodeGroup
-from ...model.node import Node, rank_order
-from ...model.reports import AgentInfo, RayNodeState, Usage
-from ...model.snapshot import ClientStatus, GroupStatus, NodeStatus, Snapshot
-from ...model.states import NodeState
-from ...policy import capacity, health
+from ...wire.reports import AgentInfo, RayNodeState, Usage
+from ...wire.snapshot import ClientStatus, GroupStatus, NodeStatus, Snapshot
+from ...wire.states import NodeState
+from . import capacity, health
+from .fleet import Fleet, NodeGroup
+from .node import Node, rank_order
 from .store import ClusterStore
 
 Redact = Callable[[str], str]

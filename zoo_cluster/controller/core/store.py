@@ -3,18 +3,18 @@
 import itertools
 import os
 
-from ...model.events import EventKind
-from ...model.fleet import ClientNode, Fleet, NodeGroup, Orphan
-from ...model.node import SERVING, AgentState, Node
-from ...model.settings import Settings
-from ...model.specs import DesiredState, DrainMode, DriverShare
-from ...model.states import CLUSTER_MOVES, NODE_MOVES, ClusterState, NodeState
-from ...model.views import HoldKind
-from ...policy import placement
-from ...protocol.agent import SetDesiredState, StopAgent
-from ...protocol.client import ClusterStopping, NodeEnded, Notice
+from ...wire.events import EventKind
+from ...wire.messages.agent import SetDesiredState, StopAgent
+from ...wire.messages.client import ClusterStopping, NodeEnded, Notice
+from ...wire.settings import Settings
+from ...wire.specs import DesiredState, DrainMode, DriverShare
+from ...wire.states import CLUSTER_MOVES, NODE_MOVES, ClusterState, NodeState
+from ...wire.views import HoldKind
+from . import placement
 from .effects import Effect, ForgetNode, KeepFailureLogs, LogEvent, NotifyClients, ReleaseTask, SendToAgent
+from .fleet import ClientNode, Fleet, NodeGroup, Orphan
 from .host_names import HostNames
+from .node import SERVING, AgentState, Node
 
 RUNS_RAY = (*SERVING, NodeState.STARTING, NodeState.DRAINING)
 ENDED = (NodeState.STOPPED, NodeState.LOST)

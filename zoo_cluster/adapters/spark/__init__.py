@@ -1,1 +1,0 @@
-"""The only code that knows the private or versioned parts of Spark."""

@@ -1,1 +1,0 @@
-"""Runs on executors, with only the standard library and Ray."""

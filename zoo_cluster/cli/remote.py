@@ -1,0 +1,200 @@
+"""The commands for a cluster that another process runs."""
+
+import json
+import queue
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..driver import discovery, finished_run
+from ..driver.connect import locate, open_handle
+from ..driver.discovery import ClusterRecord
+from ..driver.remote_handle import RemoteHandle
+from ..node.linux import node_dir
+from ..view.status import Status
+from ..view.text import printable, table
+from ..wire import groups
+from ..wire.errors import ClusterError, ClusterGone, ConfigError
+from ..wire.events import Event
+from ..wire.messages import client as api
+from ..wire.settings import parse_value
+from ..wire.specs import DEFAULT_GROUP
+from ..wire.units import format_time
+
+LIST_TIMEOUT_S = 2.0
+REFRESH_INTERVAL_S = 1.0
+STOP_TIMEOUT_S = 60.0
+CLEAR_SCREEN = "\033[H\033[2J"
+
+
+def ls(options: Namespace) -> None:
+    rows = []
+    for record in discovery.running():
+        with suppress(ClusterGone):
+            rows.append(_describe(record))
+    if options.json:
+        print(json.dumps(rows))
+        return
+    columns = ("ID", "DRIVER", "STATE", "NODES", "UP", "NAME", "APPLICATION")
+    print(table(columns, [_cells(row) for row in rows]))
+
+
+def status(options: Namespace) -> None:
+    prefix = CLEAR_SCREEN if options.watch and sys.stdout.isatty() else ""
+    with _connect(options) as handle:
+
+        def show() -> None:
+            snapshot = handle.request(api.GetStatus())
+            if options.json:
+                print(json.dumps(snapshot.to_dict()))
+            else:
+                print(f"{prefix}{Status.of(snapshot)}")
+
+        _show(handle, show, repeat=options.watch)
+
+
+def events(options: Namespace) -> None:
+    if options.log_dir is not None:
+        stored = finished_run.read_events(_find_run(options))
+        _print_events(stored.events, options.json)
+        for where in stored.damaged_lines:
+            print(printable(f"zoo-cluster: {where} is damaged, and is left out"), file=sys.stderr)
+        return
+    shown_count = 0
+    with _connect(options) as handle:
+
+        def show() -> None:
+            nonlocal shown_count
+            page = handle.request(api.GetEvents(since=shown_count))
+            shown_count = page.count
+            _print_events(page.events, options.json)
+
+        _show(handle, show, repeat=options.follow)
+
+
+def logs(options: Namespace) -> None:
+    word = options.rank.strip().lower()
+    node = int(word) if word.isdecimal() else word
+    if options.log_dir is not None:
+        _print_files(finished_run.read_logs(_find_run(options), str(node), options.previous))
+        return
+    cursors: api.LogCursors = {}
+    with _connect(options) as handle:
+
+        def show() -> None:
+            nonlocal cursors
+            page = handle.request(api.GetLogs(node, options.previous, cursors=cursors))
+            cursors = page.cursors
+            _print_files(page.files)
+
+        _show(handle, show, repeat=options.follow)
+
+
+def scale(options: Namespace) -> None:
+    nodes = parse_value("num_ray_nodes", options.nodes)
+    group = groups.parse_name(options.group)
+    with _connect(options) as handle:
+        try:
+            handle.request(api.Scale(nodes.low, nodes.high, group))
+        except ValueError as refusal:  # exit status 1: the argument is well formed, and the cluster refuses it
+            raise ClusterError(str(refusal)) from None
+        of_group = "" if group == DEFAULT_GROUP else f" of group {group}"
+        print(f"Cluster {handle.record.id} scales to {nodes} nodes{of_group}.")
+
+
+def stop(options: Namespace) -> None:
+    with _connect(options) as handle:
+        endings = _watch_for_end(handle)
+        with suppress(ClusterGone):
+            handle.request(api.Stop("`zoo-cluster stop` was run"))
+        try:
+            end = endings.get(timeout=STOP_TIMEOUT_S)
+        except queue.Empty:
+            raise ClusterError(f"Cluster {handle.record.id} has not stopped within {STOP_TIMEOUT_S:g} s.") from None
+        print(f"Cluster {handle.record.id} has stopped.")
+    if end.unreached_hosts:
+        hosts = ", ".join(end.unreached_hosts)
+        print(printable(f"No answer from {hosts}. Ray there ends by itself within lease_ttl."))
+
+
+def sweep(options: Namespace) -> None:
+    swept = node_dir.sweep()
+    print(f"Removed {len(swept.processes)} processes and {len(swept.folders)} folders of dead clusters.")
+
+
+def _connect(options: Namespace) -> RemoteHandle:
+    record, _ = locate(options.cluster, options.connection_file)
+    return open_handle(record)
+
+
+def _find_run(options: Namespace) -> Path:
+    if options.follow or options.connection_file:
+        raise ConfigError("--log-dir reads files once, so it goes with neither --follow nor --connection-file.")
+    run = finished_run.find(options.log_dir, options.cluster)
+    print(printable(f"From {run}:"), file=sys.stderr)
+    return run
+
+
+def _print_events(shown: list[Event], as_json: bool) -> None:
+    for event in shown:
+        print(event.to_json() if as_json else printable(str(event)))
+
+
+def _print_files(files: dict[str, str]) -> None:
+    for name, text in files.items():
+        print(printable(f"==> {name} <==\n{text.rstrip()}\n", keep="\n\t"))
+
+
+def _describe(record: ClusterRecord) -> dict[str, Any]:
+    """Returns a cluster's row for `ls`. Raises ClusterGone if it has just ended."""
+    row = {"id": record.id, "pid": record.pid, "state": "NO ANSWER", "nodes": None, "uptime": None}
+    row |= {"cluster_name": record.name, "name": ""}  # the second is the application's
+    try:
+        with open_handle(record, LIST_TIMEOUT_S) as handle:
+            snapshot = handle.request(api.GetStatus())
+    except ClusterGone:
+        raise
+    except ClusterError:
+        return row
+    size = snapshot.membership.size
+    return row | {"state": snapshot.state.value, "nodes": size, "uptime": snapshot.uptime, "name": snapshot.name}
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    if row["uptime"] is not None:
+        row = row | {"uptime": format_time(row["uptime"])}
+    return ["-" if value is None else str(value) for value in row.values()]
+
+
+def _watch_for_end(handle: RemoteHandle) -> "queue.SimpleQueue[api.ClusterEnded]":
+    endings: queue.SimpleQueue[api.ClusterEnded] = queue.SimpleQueue()
+
+    def listen(notice: api.Notice) -> None:
+        if isinstance(notice, api.ClusterEnded):
+            endings.put(notice)
+
+    handle.subscribe(listen)
+    return endings
+
+
+def _show(handle: RemoteHandle, show: Callable[[], None], *, repeat: bool) -> None:
+    """Calls `show`, and with `repeat` again every second until the cluster ends."""
+    if not repeat:
+        show()
+        return
+    endings = _watch_for_end(handle)
+    show()
+    while True:
+        sys.stdout.flush()
+        try:
+            end = endings.get(timeout=REFRESH_INTERVAL_S)
+            break
+        except queue.Empty:
+            with suppress(ClusterGone):
+                show()
+    if end.failed:
+        raise ClusterError(printable(f"Cluster {handle.record.id} has failed: {end.reason}"))
+    print(printable(f"Cluster {handle.record.id} has stopped: {end.reason}"), file=sys.stderr)

@@ -1,0 +1,116 @@
+"""Renders a snapshot in Prometheus's text format."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from ..wire.snapshot import NodeStatus, Snapshot
+from ..wire.states import ClusterState, NodeState
+
+_PREFIX = "zoo_cluster_"
+_LABEL_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+class _Sample(NamedTuple):
+    labels: Mapping[str, object]
+    value: float
+
+
+class _Family(NamedTuple):
+    name: str
+    about: str
+    samples: Iterable[_Sample]
+
+
+class _NodeMetric(NamedTuple):
+    name: str
+    about: str
+    read: Callable[[NodeStatus], float]
+
+
+def _latest_load(node: NodeStatus) -> float:
+    if not node.load:
+        return 0
+    _, busy_cores = node.load[-1]
+    return busy_cores
+
+
+_GROUP_METRICS = {
+    "running_nodes": "Nodes of the group that are RUNNING.",
+    "wanted_nodes": "Nodes that the group should have now.",
+    "min_nodes": "MIN of the group.",
+    "max_nodes": "MAX of the group.",
+}
+_NODE_METRICS = [
+    _NodeMetric("node_up", "1 while the node is RUNNING.", lambda node: node.state == NodeState.RUNNING),
+    _NodeMetric("node_cpus", "CPUs of the node.", lambda node: node.cpus),
+    _NodeMetric("node_cpus_used", "CPUs held by tasks and actors.", lambda node: node.used_cpus),
+    _NodeMetric("node_gpus", "GPUs of the node.", lambda node: len(node.gpus)),
+    _NodeMetric("node_gpus_used", "GPUs held by tasks and actors.", lambda node: node.used_gpus),
+    _NodeMetric("node_memory_bytes", "Memory that the node may use.", lambda node: node.memory),
+    _NodeMetric("node_memory_used_bytes", "Memory of the node's processes.", lambda node: node.used_memory),
+    _NodeMetric("node_object_store_bytes", "Size of the object store.", lambda node: node.object_store),
+    _NodeMetric("node_object_store_used_bytes", "Objects in the store.", lambda node: node.used_object_store),
+    _NodeMetric("node_load_cores", "Cores that the node's processes keep busy.", _latest_load),
+    _NodeMetric("node_restarts_total", "Restarts of Ray in place.", lambda node: node.restarts),
+]
+
+
+def metrics(snapshot: Snapshot) -> str:
+    families = [*_cluster_families(snapshot), *_group_families(snapshot), *_node_families(snapshot.nodes)]
+    return "".join(_render(family, snapshot.id) for family in families)
+
+
+def _cluster_families(snapshot: Snapshot) -> list[_Family]:
+    states = dict.fromkeys([*ClusterState, snapshot.state])  # the last may be one that only a later release knows
+    state_samples = [_Sample({"state": state}, state == snapshot.state) for state in states]
+    client_samples = [
+        _Sample({"ray_job": client.job_id, "host": client.host, "script": client.script}, client.actors)
+        for client in snapshot.clients
+    ]
+    return [
+        _Family("state", "1 for the cluster's state.", state_samples),
+        _single_value("nodes", "Nodes in the membership.", snapshot.membership.size),
+        _single_value("min_nodes", "MIN of num_ray_nodes, over all groups.", snapshot.min_nodes),
+        _single_value("max_nodes", "MAX of num_ray_nodes, over all groups.", snapshot.max_nodes),
+        _single_value("membership_version", "Grows with each change of membership.", snapshot.membership.version),
+        _single_value("uptime_seconds", "Time since init().", snapshot.uptime),
+        _Family("client_actors", "Live actors of a Ray job.", client_samples),
+    ]
+
+
+def _group_families(snapshot: Snapshot) -> Iterator[_Family]:
+    for name, about in _GROUP_METRICS.items():
+        samples = [_Sample({"group": group.name}, getattr(group, name)) for group in snapshot.groups]
+        yield _Family(f"group_{name}", about, samples)
+    # A family of its own, so that the series of the nodes keep their labels.
+    in_groups = [_Sample({"node": node.id, "group": node.group}, 1) for node in snapshot.nodes if node.group]
+    yield _Family("node_group", "1 for the node's group.", in_groups)
+
+
+def _single_value(name: str, about: str, value: float) -> _Family:
+    return _Family(name, about, [_Sample({}, value)])
+
+
+def _node_families(nodes: list[NodeStatus]) -> Iterator[_Family]:
+    for metric in _NODE_METRICS:
+        samples = [_Sample(_node_labels(node), metric.read(node)) for node in nodes]
+        yield _Family(metric.name, metric.about, samples)
+
+
+def _node_labels(node: NodeStatus) -> dict[str, object]:
+    rank = "" if node.rank is None else node.rank
+    return {"node": node.id, "rank": rank, "role": node.role, "host": node.host}
+
+
+def _render(family: _Family, cluster_id: str) -> str:
+    name = _PREFIX + family.name
+    metric_type = "counter" if name.endswith("_total") else "gauge"
+    lines = [f"# HELP {name} {family.about}\n", f"# TYPE {name} {metric_type}\n"]
+    for sample in family.samples:
+        labels = _render_labels({"cluster": cluster_id, **sample.labels})
+        lines.append(f"{name}{{{labels}}} {float(sample.value)!r}\n")
+    return "".join(lines)
+
+
+def _render_labels(labels: Mapping[str, object]) -> str:
+    return ",".join(f'{name}="{str(value).translate(_LABEL_ESCAPES)}"' for name, value in labels.items())

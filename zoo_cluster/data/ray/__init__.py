@@ -1,0 +1,1 @@
+"""Knows the private or versioned parts of Ray Data."""

@@ -1,0 +1,117 @@
+"""From settings and a Spark application to what every node is told before it starts."""
+
+import base64
+import secrets
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..node.ray import options
+from ..wire import network
+from ..wire.errors import ConfigError, StartupError
+from ..wire.settings import Settings
+from ..wire.specs import ClusterSpec, HookSpec
+from .spark.application import Application
+
+DEFAULT_EXPECTED_NODES = 8
+LISTEN_BACKLOG = 4096
+
+
+@dataclass(frozen=True)
+class DropInOptions:
+    """What only the drop-in for `ray.util.spark` asks for."""
+
+    client_server: bool = False
+    caps_object_store: bool = False
+    head_options: Mapping[str, Any] = field(default_factory=dict)
+    worker_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def open_driver_port(app: Application, cluster: ClusterSpec, *, only_loopback: bool = False) -> socket.socket:
+    """Opens a port on the driver, by default one that executors can call."""
+    ports = network.Ports(cluster.port_range, cluster.named_ports)
+    try:
+        if app.is_on_one_host or only_loopback:
+            return ports.listen("127.0.0.1")
+        if network.family(app.driver_ip(cluster.driver_hosts[0])) == socket.AF_INET6:
+            address = ("::", ports.take())
+            return socket.create_server(address, family=socket.AF_INET6, dualstack_ipv6=True, backlog=LISTEN_BACKLOG)
+        return ports.listen("0.0.0.0")
+    except OSError as error:
+        raise StartupError(f"The driver cannot open a port: {error}") from None
+    finally:
+        ports.release()
+
+
+def build_cluster_spec(
+    settings: Settings,
+    app: Application,
+    ray_version: str,
+    token: str | None,
+    extras: DropInOptions = DropInOptions(),  # it is frozen
+) -> ClusterSpec:
+    """Returns all but the driver's port, which is chosen by this spec."""
+    keep_env = []
+    if "spark.executorEnv.OMP_NUM_THREADS" in app.conf:
+        keep_env.append("OMP_NUM_THREADS")
+    return ClusterSpec(
+        cluster_id=secrets.token_hex(4),
+        driver_hosts=app.driver_hosts(settings.driver_host),
+        address_setting="driver_host" if settings.driver_host else app.address_setting,
+        driver_port=0,
+        secret=secrets.token_hex(32),
+        block_secret=secrets.token_hex(32),
+        token=token,
+        lease_ttl=settings.lease_ttl,
+        ray_version=ray_version,
+        env=dict(settings.env),
+        keep_env=keep_env,
+        extra_params=options.validate(settings.extra_params),
+        head_options=options.validate(extras.head_options, "head_node_options"),
+        worker_options=options.validate(extras.worker_options, "worker_node_options"),
+        temp_dir=settings.temp_dir,
+        port_range=settings.port_range,
+        named_ports=_named_ports(settings, extras),
+        head_port=settings.redis_port,
+        jvm_heap=app.heap("executor"),
+        container=app.container("executor"),
+        dashboard=settings.include_webui,
+        client_server=extras.client_server,
+        caps_object_store=extras.caps_object_store,
+        fast_start=settings.fast_start,
+        preload=list(settings.preload),
+        gcs_restart=settings.gcs_restart,
+        keep_logs=settings.log_dir is not None,
+        pre_hook=_pack_hook("pre_hook", settings.pre_hook),
+        health_check=_pack_hook("health_check", settings.health_check),
+        hook_timeout=settings.hook_timeout,
+        health_interval=settings.health_interval,
+        expected_nodes=_expected_nodes(settings, app),
+    )
+
+
+def _expected_nodes(settings: Settings, app: Application) -> int:
+    unset = app.configured_executors or DEFAULT_EXPECTED_NODES
+    return sum(group.num_ray_nodes.high if group.num_ray_nodes else unset for group in settings.node_groups().values())
+
+
+def _named_ports(settings: Settings, extras: DropInOptions) -> list[tuple[int, int]]:
+    ranges = [(port, port) for port in (settings.redis_port, settings.status_port) if port]
+    for of_role in (extras.head_options, extras.worker_options):
+        ranges += options.named_ports({**settings.extra_params, **of_role})
+    return sorted(set(ranges))
+
+
+def _pack_hook(name: str, hook: Any) -> HookSpec | None:
+    if hook is None:
+        return None
+    if not callable(hook):
+        return HookSpec(command=hook)
+    from ray import cloudpickle  # the nodes have Ray's copy, and may have no other
+
+    try:
+        pickled = cloudpickle.dumps(hook)
+    except Exception as error:
+        raise ConfigError(f"{name} cannot be sent to the nodes: {error}") from error
+    return HookSpec(pickled=base64.b64encode(pickled).decode())

@@ -1,0 +1,103 @@
+"""Which token a cluster uses, and this process's environment while it is connected."""
+
+import os
+import secrets
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...node.ray import patches
+from ...wire.errors import ConfigError
+from . import call_gate
+
+DEFAULT_TOKEN_PATH = "~/.ray/auth_token"
+TOKEN_BYTES = 32
+
+
+def choose_token(env: Mapping[str, str]) -> str | None:
+    """Returns the user's own token, looked for where Ray looks, or else a new one. None means no authentication."""
+    variables = {**os.environ, **env}
+    if variables.get("RAY_AUTH_MODE", "").strip().lower() == "disabled":
+        risk = "anyone who can reach the cluster's ports can run code as you"
+        warnings.warn(f"RAY_AUTH_MODE=disabled turns Ray's authentication off, so {risk}.", stacklevel=4)
+        return None
+    token = variables.get("RAY_AUTH_TOKEN", "").strip()
+    if not token:
+        token = _read_token_file(variables.get("RAY_AUTH_TOKEN_PATH"))
+    if not token:
+        token = secrets.token_hex(TOKEN_BYTES)
+    return token
+
+
+def _read_token_file(named_path: str | None) -> str:
+    """Returns the file's token. Only a file that the user has named must be readable."""
+    path = named_path or os.path.expanduser(DEFAULT_TOKEN_PATH)
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return file.read().strip()
+    except (OSError, ValueError) as error:
+        if named_path:
+            raise ConfigError(f"RAY_AUTH_TOKEN_PATH: cannot read {named_path} ({type(error).__name__})") from None
+        return ""
+
+
+class Environment:
+    """Sets variables for Ray, and puts back what was there unless someone has changed them since."""
+
+    def __init__(self) -> None:
+        self._earlier: dict[str, str | None] = {}
+        self._ours: dict[str, str | None] = {}
+
+    def set(self, values: Mapping[str, str | None]) -> None:
+        """Sets each variable, or removes it if its value is None."""
+        for name, value in values.items():
+            self._earlier.setdefault(name, os.environ.get(name))
+            self._ours[name] = value
+            _assign(name, value)
+
+    def restore(self) -> None:
+        while self._earlier:
+            name, value = self._earlier.popitem()
+            if os.environ.get(name) == self._ours[name]:
+                _assign(name, value)
+
+
+def _assign(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def reread() -> None:
+    """Makes Ray read its settings and its token again. Never call this while Ray is connected.
+
+    Ray reads its settings as it is imported, and keeps the first token that it finds.
+    """
+    native = sys.modules.get("ray._raylet")
+    if native is None:
+        return
+    if patches.REREAD_SETTINGS.available():
+        native.Config.initialize("")
+    if not patches.REREAD_TOKEN.available():
+        return
+    forget_token = native.AuthenticationTokenLoader.instance().reset_cache
+    needs_old_token = call_gate.has_calls_left_behind() and "RAY_AUTH_TOKEN" not in os.environ
+    if needs_old_token and patches.KEEP_TOKEN.available():
+        _before_next_init(forget_token)
+    else:
+        forget_token()
+
+
+def _before_next_init(step: Callable[[], None]) -> None:
+    """Has the next `ray.init` take this step just before it looks for a token."""
+    worker: Any = sys.modules["ray._private.worker"]
+    ensure_token = worker.ensure_token_if_auth_enabled
+
+    def step_first(*arguments: Any, **keywords: Any) -> Any:
+        worker.ensure_token_if_auth_enabled = ensure_token
+        step()
+        return ensure_token(*arguments, **keywords)
+
+    worker.ensure_token_if_auth_enabled = step_first

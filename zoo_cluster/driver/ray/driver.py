@@ -1,0 +1,340 @@
+"""This process's connection to Ray: pinned to one raylet, and able to outlive the head."""
+
+import copy
+import ctypes
+import faulthandler
+import functools
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from ...node.ray import patches
+from ...node.ray.late_arrow import READINESS_TASK
+from ...wire.errors import ClusterError, ConfigError
+from ...wire.views import RayletAddress
+from ..exit_hooks import keeping_sigterm
+from . import abortable_init
+from .call_gate import FORKED_CHILD
+
+DEFAULT_NAMESPACE = "az"
+# Ray's functions in which a thread may be inside its native code.
+_RAY_CALLS = {"auto_init_wrapper", "get_objects", "_next_sync", "put_object", "_actor_method_call"}
+_has_connected = False  # through `connect`
+_last_job_id = 0
+
+
+def is_connected() -> bool:
+    """Returns whether this process has a Ray session. It does not import Ray."""
+    ray = sys.modules.get("ray")
+    if ray is None or not hasattr(ray, "is_initialized"):  # another thread may be importing it
+        return False
+    return bool(ray.is_initialized())
+
+
+def connected_to() -> str | None:
+    """Returns the address of the GCS that this process is connected to."""
+    if not is_connected():
+        return None
+    if not patches.SESSION_ADDRESS.available():
+        return str(sys.modules["ray"].runtime_context.get_runtime_context().gcs_address)
+    node = _global_worker().node
+    return node.gcs_address if node else None
+
+
+def _global_worker() -> Any:
+    return sys.modules["ray"]._private.worker.global_worker
+
+
+class _NoSessionInChild(ClusterError, AttributeError):
+    """Ray's finalizers ask with `hasattr` whether there is a core worker."""
+
+
+def _refuse_in_child(_worker: Any, name: str) -> None:
+    raise _NoSessionInChild(FORKED_CHILD) if name == "core_worker" else AttributeError(name)
+
+
+def _disown_in_child() -> None:
+    """Drops a forked child's session. At its exit Ray would tear down the connection that it shares with its parent."""
+    if not _has_connected or not is_connected() or not patches.DISOWN_IN_CHILD.available():
+        return
+    worker = _global_worker()
+    global_state = sys.modules["ray"]._private.state.state
+    for owner in (worker, global_state):
+        attributes = dict(vars(owner))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(attributes))  # never freed
+    worker.set_is_connected(False)
+    del worker.core_worker
+    type(worker).__getattr__ = _refuse_in_child
+    with suppress(AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)  # ends it, with its status, before Ray's native exit handlers
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Gives an attribute another value for a while."""
+    earlier = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, earlier)
+
+
+@contextmanager
+def pinned(raylet: RayletAddress) -> Iterator[None]:
+    """Makes `ray.init` choose this raylet.
+
+    Ray would take any raylet of this host, the head's first, and that one may be restarted under the driver.
+    """
+    if not patches.PIN_RAYLET.available():
+        yield
+        return
+    from ray._private import services
+
+    def get_our_node(gcs_address: str, *_: object, **__: object) -> Any:
+        return services.get_node(gcs_address, raylet.ray_node_id)
+
+    if hasattr(services, "find_node_ids"):
+        patch = replaced(services, "find_node_ids", lambda *_, **__: {raylet.ray_node_id})
+    else:
+        patch = replaced(services, "get_node_to_connect_for_driver", get_our_node)
+    with patch:
+        yield
+
+
+def connect(
+    raylet: RayletAddress, keywords: Mapping[str, Any], is_obsolete: Callable[[], bool] = lambda: False
+) -> dict[str, Any]:
+    """Calls `ray.init` with the user's keywords, and gives up once `is_obsolete`. Returns the session's addresses."""
+    import ray
+
+    global _has_connected
+    _has_connected = True
+    # Ray writes into these: a folder becomes the name of a package that only this head has.
+    users_keywords = copy_containers(dict(keywords))
+    job_config = copy.deepcopy(keywords.get("job_config")) or ray.job_config.JobConfig()
+    job_config.set_metadata("zoo_cluster_script", script_path())
+    all_keywords = {
+        "namespace": DEFAULT_NAMESPACE,
+        **users_keywords,
+        **_node_keywords(raylet),
+        "address": raylet.gcs_address,
+        "job_config": job_config,
+    }
+    with _tolerating_odd_stderr(), _quiet_init(), keeping_sigterm(), pinned(raylet), _fresh_job_id():
+        context = abortable_init.init(all_keywords, is_obsolete)
+    return {**context.address_info, "redis_address": raylet.gcs_address}
+
+
+def check_keywords(keywords: Mapping[str, Any]) -> None:
+    """Raises ConfigError for what `ray.init` is sure to refuse, so that no session is given up for it."""
+    import ray
+
+    for name in keywords:
+        if not patches.takes_keyword(ray.init, name):
+            raise ConfigError(f"ray.init has no keyword {name!r}.")
+    try:
+        runtime_env = copy_containers(dict(keywords.get("runtime_env") or {}))
+        # Ray's own check expects these to have been uploaded.
+        _check_paths([runtime_env.pop("working_dir", None), *(runtime_env.pop("py_modules", None) or ())])
+        ray.runtime_env.RuntimeEnv(**runtime_env)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"runtime_env: {error}") from None
+
+
+def _check_paths(sources: list[Any]) -> None:
+    """Passes over URIs and modules."""
+    for source in sources:
+        is_path = isinstance(source, (str, os.PathLike)) and "://" not in str(source)
+        if is_path and not os.path.exists(source):
+            raise ValueError(f"{source} does not exist")
+
+
+def _node_keywords(raylet: RayletAddress) -> dict[str, str]:
+    if not patches.NODE_KEYWORDS.available():
+        return {}
+    return {"_node_ip_address": raylet.ip, "_temp_dir": raylet.temp_dir}
+
+
+def copy_containers(value: Any) -> Any:
+    """Copies dicts and lists but not their items, because `py_modules` may hold modules."""
+    if isinstance(value, dict):
+        return {key: copy_containers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [copy_containers(item) for item in value]
+    return value
+
+
+@contextmanager
+def _tolerating_odd_stderr() -> Iterator[None]:
+    """Keeps Ray from enabling faulthandler, which raises if stderr has no descriptor."""
+    with ExitStack() as stack:
+        if not faulthandler.is_enabled() and not _has_descriptor(sys.stderr):
+            stack.enter_context(replaced(faulthandler, "enable", lambda *_, **__: None))
+        yield
+
+
+def _has_descriptor(stream: Any) -> bool:
+    try:
+        return bool(stream.fileno() >= 0)
+    except Exception:
+        return False
+
+
+@contextmanager
+def _quiet_init() -> Iterator[None]:
+    """Drops what Ray logs at every connect, and its warning that it is not on the main thread."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO and "SIGTERM handler" not in str(record.msg)
+
+    logger = logging.getLogger("ray._private.worker")
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
+
+
+@contextmanager
+def _fresh_job_id() -> Iterator[None]:
+    """Makes Ray skip the job ids that this process has had, with whichever head.
+
+    Ids of objects derive from the job's. A reference from an earlier session must not name a new object.
+    """
+    if not patches.FRESH_JOB_ID.available():
+        yield
+        return
+    state = sys.modules["ray"]._private.state
+    next_job_id = state.next_job_id
+
+    def unused_job_id(*arguments: Any, **keywords: Any) -> Any:
+        global _last_job_id
+        job_id = next_job_id(*arguments, **keywords)
+        while job_id.int() <= _last_job_id:
+            job_id = next_job_id(*arguments, **keywords)
+        _last_job_id = job_id.int()
+        return job_id
+
+    with replaced(state, "next_job_id", unused_job_id):
+        yield
+
+
+def redirect_init(raylet: RayletAddress) -> None:
+    """Makes a script's own ray.init() use this raylet."""
+    import ray
+
+    plain_init = ray.init
+
+    @functools.wraps(plain_init)
+    def init_here(address: str | None = None, **keywords: Any) -> Any:
+        if address not in (None, "auto", raylet.gcs_address):
+            return plain_init(address, **keywords)
+        all_keywords = {**_node_keywords(raylet), **keywords}
+        with pinned(raylet):
+            return plain_init(raylet.gcs_address, **all_keywords)
+
+    ray.init = init_here
+
+
+def living_objects() -> set[str] | None:
+    """Returns the ids, in hex, of the objects that this process still refers to or may have to rebuild.
+
+    None means that Ray cannot tell.
+    """
+    if not is_connected():
+        return set()
+    if not patches.LIVING_OBJECTS.available():
+        return None
+    reference_counts = _global_worker().core_worker.get_all_reference_counts()
+    return {os.fsdecode(object_id) for object_id in reference_counts}  # Ray gives the hex digits as bytes
+
+
+def script_path() -> str:
+    """Returns what to call this program in the list of jobs."""
+    path = getattr(sys.modules.get("__main__"), "__file__", None)
+    if path:
+        return str(os.path.abspath(path))
+    return os.environ.get("JPY_SESSION_NAME", "(interactive)")
+
+
+def disconnect() -> None:
+    if is_connected():
+        with keeping_sigterm():
+            sys.modules["ray"].shutdown()
+
+
+def run_a_task_on(node_ids: list[str], timeout: float) -> None:
+    """Proves that each of these Ray nodes runs a task. That leaves a warm worker on each, too."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    @ray.remote(name=READINESS_TASK, num_cpus=0, max_retries=0)
+    def zoo_cluster_ready():  # type: ignore[no-untyped-def]
+        return None
+
+    refs = []
+    for node_id in node_ids:
+        strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        refs.append(zoo_cluster_ready.options(scheduling_strategy=strategy).remote())
+    ray.get(refs, timeout=timeout)
+
+
+def threads_in_ray() -> set[int]:
+    """Returns the threads that are inside a Ray call, which would end the process if Ray were shut down under it."""
+    ray_folder = os.path.dirname(sys.modules["ray"].__file__ or "")
+    thread_ids = set()
+    for thread_id, innermost_frame in sys._current_frames().items():
+        for frame, _ in traceback.walk_stack(innermost_frame):
+            code = frame.f_code
+            if code.co_name in _RAY_CALLS and code.co_filename.startswith(ray_folder):
+                thread_ids.add(thread_id)
+    return thread_ids
+
+
+class _FinalizingSys:
+    """Stands in for `sys` in Ray's native module, which lets go of a blocked call when Python is exiting."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys, name)
+
+    def is_finalizing(self) -> bool:
+        return True
+
+
+@contextmanager
+def interrupting_waits(error: Callable[[], BaseException]) -> Iterator[None]:
+    """Makes a `get` or `wait` that is blocked in Ray's native code raise `error()`, at its next look for signals."""
+    if not patches.UNBLOCK_CALLS.available():
+        yield
+        return
+    native = sys.modules["ray._raylet"]
+    exit_function = "raise_sys_exit_with_custom_error_message"
+
+    def raise_error(*_: object, **__: object) -> None:
+        raise error()
+
+    with replaced(native, exit_function, raise_error), replaced(native, "sys", _FinalizingSys()):
+        yield
+
+
+def explain_deaths(notes: Callable[[], str]) -> Callable[[], None]:
+    """Adds `notes()` to Ray's errors, which say only that a worker died. Returns how to undo that."""
+    from ray import exceptions
+
+    def with_notes(plain_str: Callable[[Any], str]) -> Callable[[Any], str]:
+        return lambda error: plain_str(error) + notes()
+
+    undo = ExitStack()
+    if patches.EXPLAIN_DEATHS.available():
+        for error_class in (exceptions.ActorDiedError, exceptions.WorkerCrashedError):
+            undo.enter_context(replaced(error_class, "__str__", with_notes(error_class.__str__)))
+    return undo.close

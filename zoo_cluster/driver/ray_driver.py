@@ -1,0 +1,116 @@
+"""This process as a Ray driver: its environment, the patches of Ray, and the calls that connect and disconnect."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from importlib import import_module
+from typing import Any
+
+from ..node.ray import addressing, log_stream, lost_connections, options, patches, worker
+from ..storage import program
+from ..wire.errors import ClusterError
+from ..wire.specs import ClusterSpec
+from ..wire.views import RayletAddress
+from .ray import abortable_init, auth, auto_init, driver, parent_check, trial_dirs, uv_run
+from .ray.session_gates import Reason, SessionGates
+
+EXPLANATION_LIFE_S = 120.0
+MAX_FLUSH_S = 0.5
+UNFLUSHED_PRINTS_S = 0.25  # for nodes that `ray start` has started
+
+
+class RayDriver:
+    """All that a RaySession does to Ray. Most of it can block for long."""
+
+    def __init__(self, cluster: ClusterSpec, init_keywords: Mapping[str, Any]) -> None:
+        self._cluster = cluster
+        self.init_keywords = init_keywords  # for the next connect
+        self._environment = auth.Environment()
+        self._patches = ExitStack()
+        self._gates = SessionGates()
+        self._explanation = ""
+        self._explained_at = 0.0
+        parent_check.warn_if_too_late()
+
+    def set_up(self, before_call: Callable[[], None]) -> None:
+        """Imports Ray, and has `before_call` run at the start of each of Ray's calls."""
+        self._environment.set(options.driver_environment(self._cluster.lease_ttl))
+        self._environment.set(options.auth_environment(self._cluster.token))
+        self._environment.set({"RAY_ADDRESS": None})
+        self._environment.set(addressing.proxy_exemptions(os.environ))
+        parent_check.disarm(self._environment)
+        import_module("ray")
+        patches.check_driver()
+        auth.reread()
+        self._patches.callback(uv_run.ignore())
+        auto_init.guard(before_call)
+        self._gates.install(self._patches)
+        self._patches.callback(driver.explain_deaths(self._recent_explanation))
+        program.join(self._cluster.env, self._patches)
+        trial_dirs.install(self._patches)
+        worker.import_if_present((*worker.TASK_IMPORTS, "pyarrow"))
+
+    def tear_down(self, reason: Reason, owner: threading.Thread) -> None:
+        """Gives Ray back to the user. Threads other than `owner` get the `reason` until Ray is connected again."""
+        auto_init.give_back(owner, reason())
+        self._patches.close()
+        self._environment.restore()
+        if not driver.is_connected():
+            auth.reread()
+
+    def is_connected(self) -> bool:
+        return driver.is_connected()
+
+    def is_connected_to(self, raylet: RayletAddress) -> bool:
+        return driver.connected_to() == raylet.gcs_address
+
+    def is_connecting_thread(self) -> bool:
+        return threading.current_thread().name == abortable_init.THREAD
+
+    def connect(self, raylet: RayletAddress, is_obsolete: Callable[[], bool], reason: Reason) -> dict[str, Any]:
+        """Returns Ray's address info. It gives up once `is_obsolete` is true, and its calls then raise the `reason`."""
+        if driver.is_connected():
+            raise ClusterError("Ray is connected to another cluster. Call ray.shutdown() first.")
+
+        def gives_up() -> bool:
+            if not is_obsolete():
+                return False
+            self._gates.close(reason)
+            return True
+
+        address_info = driver.connect(raylet, self.init_keywords, gives_up)
+        atexit.unregister(sys.modules["ray"].shutdown)  # it sleeps, and a forked child would run it too
+        lost_connections.watch(os.path.dirname(raylet.temp_dir))
+        return address_info
+
+    def advertise(self, raylet: RayletAddress) -> None:
+        """Lets a plain ray.init() and Ray's tools find the cluster, here and in child processes."""
+        self._environment.set(addressing.caller_environment(raylet.gcs_address, os.environ))
+
+    def await_last_prints(self, request_flush: Callable[[str], int | None]) -> None:
+        """Returns when what the workers have printed so far has been printed here."""
+        if driver.is_connected() and not log_stream.await_flush(request_flush, MAX_FLUSH_S):
+            time.sleep(UNFLUSHED_PRINTS_S)
+
+    def unblock_calls(self, reason: Reason, timeout_s: float, spared_thread: int | None) -> None:
+        self._gates.end_calls(reason, timeout_s, spared_thread)
+
+    def disconnect(self, spared_thread: int | None) -> None:
+        """Does nothing while the spared thread is inside a Ray call, because Ray would then end the process."""
+        if spared_thread not in driver.threads_in_ray():
+            driver.disconnect()
+
+    def explain_deaths(self, explanation: str) -> None:
+        """For a while, adds this to Ray's errors about dead workers."""
+        self._explanation = explanation
+        self._explained_at = time.monotonic()
+
+    def _recent_explanation(self) -> str:
+        is_recent = time.monotonic() - self._explained_at < EXPLANATION_LIFE_S
+        if self._explanation and is_recent:
+            return f"\nzoo_cluster: {self._explanation}"
+        return ""

@@ -1,0 +1,1 @@
+"""Runs in a user's process, and knows the private or versioned parts of Spark."""

@@ -1,0 +1,133 @@
+"""What a SparkContext and a Spark Connect session have in common: an application, as its properties describe it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from ...wire.allocation import Allocation, Executor
+from ...wire.specs import Container
+from . import conf as spark_conf
+from . import profiles
+
+DEFAULT_EXECUTOR_INSTANCES = 2  # Spark's, on YARN and Kubernetes
+
+
+class ExecutorCounts(NamedTuple):
+    """How many executors an application should have, and how many it can ever have. None: not known, or no limit."""
+
+    expected: int | None
+    maximum: int | None
+
+
+class Outcome(NamedTuple):
+    """Of some work on every executor."""
+
+    results: dict[str, Any]  # by executor
+    missed_hosts: list[str]  # of the executors that are known, and gave no result
+    error: str | None  # Spark's
+
+
+class Application(ABC):
+    """`context` is the SparkContext or the session. "The driver" is this process, also under Spark Connect."""
+
+    address_setting = "spark.driver.host"  # what to change if executors cannot reach this process
+    files_folder: str | None = None  # where `--files` are
+
+    def __init__(self, context: Any, conf: spark_conf.Conf, version: str, master: str, name: str) -> None:
+        self.context = context
+        self.conf = conf
+        self.version = version
+        self.master = master
+        self.name = name
+        self.local = spark_conf.is_local_master(master)
+        self.dynamic = spark_conf.is_true(conf, "spark.dynamicAllocation.enabled") and not self.local
+        self.managed = spark_conf.has_containers(master)
+        self.profiles = profiles.of(context, conf, self.container("executor"))
+
+    @abstractmethod
+    def allocation(self) -> Allocation:
+        """Returns what the application has now, and what it can get. Raises if it has ended."""
+
+    @abstractmethod
+    def on_executors(self, work: Callable[[], Any], description: str, timeout_s: float) -> Outcome:
+        """Tries to call `work` on each executor. It returns its executor's id and a plain result."""
+
+    @abstractmethod
+    def driver_ip(self, driver_host: str | None = None) -> str:
+        """Returns an address of this host for Ray's node here. `driver_host` is the setting."""
+
+    @abstractmethod
+    def driver_hosts(self, driver_host: str | None = None) -> list[str]:
+        """Returns where an executor may find this process, best first."""
+
+    @property
+    def is_on_one_host(self) -> bool:
+        """Whether the tasks are known to run beside this process."""
+        return False
+
+    @property
+    def driver_is_in_cluster(self) -> bool:
+        return False
+
+    @property
+    def configured_executors(self) -> int | None:
+        return self._number("spark.executor.instances")
+
+    def driver_gpus(self) -> tuple[str, ...]:
+        """Returns the addresses of the GPUs that Spark has given to this process."""
+        return ()
+
+    def virtual_memory_ratio(self) -> float | None:
+        """Returns YARN's limit on a container's virtual memory, as far as this process can tell."""
+        return None
+
+    def described(self, description: str) -> AbstractContextManager[None]:
+        """Names the jobs that this thread starts, for Spark's UI."""
+        return nullcontext()
+
+    def heap(self, role: str) -> int:
+        """Returns the bytes of the JVM heap of the "driver" or an "executor"."""
+        if self.local:
+            role = "driver"
+        return spark_conf.heap(self.conf, role)
+
+    def container(self, role: str) -> Container | None:
+        if role == "driver" and not self.driver_is_in_cluster:
+            return None
+        return spark_conf.container(self.conf, self.master, role)
+
+    def _configured_counts(self, present: int) -> ExecutorCounts | None:
+        """Returns None on a standalone cluster without dynamic allocation, where the properties need not tell."""
+        if self.dynamic:
+            return ExecutorCounts(
+                expected=self._number("spark.dynamicAllocation.minExecutors") or 0,
+                maximum=self._number("spark.dynamicAllocation.maxExecutors"),
+            )
+        if self.managed:
+            count = max(self.configured_executors or DEFAULT_EXECUTOR_INSTANCES, present)
+            return ExecutorCounts(count, count)
+        return None
+
+    def _allocation_of(self, executors: dict[str, Executor], counts: ExecutorCounts) -> Allocation:
+        own_cores = [executor.cores for executor in executors.values() if executor.profile is None]
+        default_cores = 1 if self.managed else None
+        task_gpus = float(self.conf.get("spark.task.resource.gpu.amount", 0))
+        return Allocation(
+            executors=executors,
+            local=self.local,
+            dynamic=self.dynamic,
+            expected_executors=counts.expected,
+            initial_executors=spark_conf.initial_executors(self.conf) if self.dynamic else 0,
+            max_executors=counts.maximum,
+            executor_cores=self._number("spark.executor.cores") or max(own_cores, default=default_cores),
+            executor_gpus=self._number("spark.executor.resource.gpu.amount") or 0,
+            task_cpus=float(self.conf.get("spark.task.cpus", 1)),
+            task_gpus=task_gpus,
+            # Spark 3 cuts each GPU into parts by a task's amount, and counts parts even for a task with a profile.
+            whole_gpus=not (0 < task_gpus < 1 and self.version.startswith("3.")),
+            gpu_profile_obstacle=profiles.gpu_obstacle(self.conf, self.master),
+        )
+
+    def _number(self, name: str) -> int | None:
+        return spark_conf.number(self.conf, name)

@@ -1,1 +1,0 @@
-"""Launchers place agents on executors, and report what the Spark application has."""

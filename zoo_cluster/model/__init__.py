@@ -1,1 +1,0 @@
-"""Data only: settings, states, facts, snapshots and errors."""

@@ -1,0 +1,140 @@
+"""The agent's hold on the fork server, and on the runners that it asks of it."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+from ..wire import codec
+from ..wire.channel import Channel
+from ..wire.event_loop import EventLoop
+from . import bundle, fork_client, fork_request
+from .linux import procs
+from .linux.node_dir import MARKER, NodeDir, write_private
+from .runner_link import LOCAL_SECRET
+
+ARCHIVE_NAME = "code.zip"
+_RUN_SERVER = ";".join(
+    [
+        "import sys",
+        f"sys.path[0]=sys.argv[3]+'/{ARCHIVE_NAME}'",
+        "from zoo_cluster.node.forkserver import main",
+        "main(int(sys.argv[1]),int(sys.argv[2]),sys.argv[3],sys.argv[4]!='0')",
+    ]
+)
+
+
+class Forker(Protocol):
+    """What a node needs of its fork server."""
+
+    def fork(self, job: str, descriptors: Sequence[int] = ()) -> socket.socket:
+        """Starts a child that runs the module `job`, and returns the link to it."""
+
+    def kill_children(self, *, keep_server: bool) -> None:
+        """Kills all that descends from the server. One that is not kept starts again at the next `fork`."""
+
+
+class ForkServer:
+    """The process of `forkserver.py`, which is started again if it has died."""
+
+    def __init__(self, node_dir: NodeDir, archive: bytes, env: dict[str, str], cores: int) -> None:
+        write_private(node_dir.file(ARCHIVE_NAME), archive)
+        client_script = bundle.source(archive, "node.fork_client")
+        write_private(node_dir.file(fork_request.CLIENT_SCRIPT_NAME), client_script.encode())
+        python_path = os.pathsep.join(filter(None, [node_dir.file(ARCHIVE_NAME), env.get("PYTHONPATH")]))
+        self._env = {**env, "PYTHONPATH": python_path, MARKER: node_dir.path}
+        self._node_dir = node_dir
+        self._cores = cores
+        self._socket_path = node_dir.file(fork_request.SOCKET_NAME)
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def pgid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def ensure_running(self) -> None:
+        if self.is_running():
+            return
+        with suppress(FileNotFoundError):
+            os.unlink(self._socket_path)
+        # Listening before it starts lets requests queue while it imports Ray.
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(self._socket_path)
+            listener.listen(fork_request.BACKLOG)
+            arguments = [listener.fileno(), os.getpid(), self._node_dir.path, self._cores]
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _RUN_SERVER, *map(str, arguments)],
+                env=self._env,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
+
+    def fork(self, job: str, descriptors: Sequence[int] = ()) -> socket.socket:
+        self.ensure_running()
+        link = fork_client.request_fork(self._socket_path, job, [], {}, list(descriptors))
+        return socket.socket(fileno=link.detach())
+
+    def kill_children(self, *, keep_server: bool) -> None:
+        if keep_server and self._process and self.is_running():
+            procs.kill_descendants([self._process.pid])
+            return
+        procs.kill_descendants()
+        self.reap()
+        self._process = None
+
+    def reap(self) -> None:
+        """Collects the agent's children that have ended."""
+        self.is_running()  # first, so that Popen sees its own child end
+        procs.reap()
+
+
+class Child:
+    """The agent's end of the link to one runner. After `close` neither callback is called."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        link: socket.socket,
+        expected: Any,
+        on_message: Callable[[Any], None],
+        on_exit: Callable[[], None],
+    ) -> None:
+        self._loop = loop
+        self._channel = Channel(link, LOCAL_SECRET, caller=False)
+        self._expected = expected
+        self._on_message = on_message
+        self._on_exit = on_exit
+        self._closed = False
+        self._watch()
+
+    def send(self, message: codec.Message) -> None:
+        self._channel.send(message)
+        self._watch()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._loop.forget(self._channel.socket)
+            self._channel.close()
+
+    def _watch(self) -> None:
+        self._loop.watch(self._channel.socket, self._on_ready, write=bool(self._channel.wire.outgoing))
+
+    def _on_ready(self) -> None:
+        try:
+            self._channel.flush()
+            messages = [codec.decode(self._expected, encoded) for encoded in self._channel.read()]
+        except OSError:  # a runner that breaks the protocol is as good as dead
+            self.close()
+            self._on_exit()
+            return
+        self._watch()
+        for message in messages:
+            if not self._closed:
+                self._on_message(message)

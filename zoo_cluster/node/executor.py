@@ -1,0 +1,110 @@
+"""What a Spark task can find out about its executor. Spark tells a Python task no executor id."""
+
+import os
+from itertools import pairwise
+from typing import NamedTuple
+
+from . import module_path
+from .linux import procs
+
+# Spark's thread limit, its secret, and what leads to some other Ray.
+DROPPED_VARIABLES = frozenset(
+    {"OMP_NUM_THREADS", "PYTHON_WORKER_FACTORY_SECRET", "RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH", "RAY_RAYLET_PID"}
+)
+# Under Kubernetes' statefulset and deployment allocators, an executor asks the driver for its id after it has started.
+_UNASSIGNED_ID = "EXECID"
+
+
+class Whereabouts(NamedTuple):
+    """Where a task runs."""
+
+    executor: str  # its id, which is "driver" in local mode
+    cores: int | None  # None in local mode
+    jvm: procs.Identity
+    gpus: list[str]
+    local_dir: str | None
+
+
+def whereabouts() -> Whereabouts:
+    """Describes the calling task's executor, mostly from the command line of its JVM."""
+    from pyspark import TaskContext
+
+    task = TaskContext.get()
+    jvm = _find_jvm()
+    arguments = os.fsdecode(procs.read(jvm.pid, "cmdline")).split("\0")
+    flags = dict(pairwise(arguments))
+    executor_id = flags.get("--executor-id", "driver")
+    if executor_id == _UNASSIGNED_ID:
+        executor_id = flags["--hostname"].strip("[]")
+    cores = None
+    if "--executor-id" in flags:
+        cores = int(flags["--cores"])
+    gpu_resource = task.resources().get("gpu")
+    gpus = []
+    if gpu_resource:
+        gpus = list(dict.fromkeys(gpu_resource.addresses))
+    return Whereabouts(
+        executor=executor_id,
+        cores=cores,
+        jvm=jvm.identity,
+        gpus=gpus,
+        local_dir=_local_dir(task.partitionId()),
+    )
+
+
+def _local_dir(partition_id: int) -> str | None:
+    folders = _list_in_variable("SPARK_LOCAL_DIRS")
+    if not folders:
+        return None
+    return folders[partition_id % len(folders)]
+
+
+def _list_in_variable(name: str) -> list[str]:
+    return [item for item in os.environ.get(name, "").split(",") if item]
+
+
+def _find_jvm() -> procs.Proc:
+    """Returns the nearest ancestor that runs Spark, however many launchers stand between."""
+    ancestor = procs.look_up(os.getppid())
+    while ancestor:
+        if _runs_spark(ancestor):
+            return ancestor
+        ancestor = procs.look_up(ancestor.parent)
+    # Spark goes on using a Python worker whose daemon was killed. That one has only its folder in common with the JVM.
+    own_session = [proc for proc in procs.scan() if proc.session == os.getsid(0)]
+    jvms = [proc for proc in own_session if _shares_our_folder(proc) and _runs_spark(proc)]
+    if len(jvms) != 1:
+        raise OSError("has a Python worker that cannot find its JVM")
+    return jvms[0]
+
+
+def _runs_spark(proc: procs.Proc) -> bool:
+    return proc.name == "java" or b"\0org.apache.spark." in procs.read(proc.pid, "cmdline")
+
+
+def _shares_our_folder(proc: procs.Proc) -> bool:
+    try:
+        return os.path.samefile(f"/proc/{proc.pid}/cwd", ".")
+    except OSError:
+        return False
+
+
+def environment(keep: list[str]) -> dict[str, str]:
+    """Returns this task's environment for an agent, without those of DROPPED_VARIABLES that are not in `keep`."""
+    dropped = DROPPED_VARIABLES.difference(keep)
+    env = {name: value for name, value in os.environ.items() if name not in dropped}
+    env["PYTHONPATH"] = module_path.for_new_interpreter()
+    return env
+
+
+def visible_devices(addresses: list[str]) -> str:
+    """Returns CUDA_VISIBLE_DEVICES for these GPUs.
+
+    Spark's addresses are device numbers, or positions among the devices that the container is shown.
+    """
+    shown = _list_in_variable("CUDA_VISIBLE_DEVICES")
+    are_devices = set(addresses) <= set(shown)
+    could_be_positions = all(address.isdigit() and int(address) < len(shown) for address in addresses)
+    if could_be_positions and not are_devices:
+        return ",".join(shown[int(address)] for address in addresses)
+    return ",".join(addresses)

@@ -1,0 +1,84 @@
+"""The root of a node's session: it imports Ray once, and forks every Python process of the node."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from importlib import import_module
+
+from . import fork_request
+from .linux import procs
+from .linux.node_dir import NodeDir
+from .ray import worker
+
+RETRY_DELAY_S = 0.05
+
+
+def main(listener_descriptor: int, agent_pid: int, node_dir: str, runs_tasks: bool) -> None:
+    def on_agent_death(*_: object) -> None:
+        procs.kill_descendants()
+        NodeDir(node_dir).remove()
+        os._exit(1)
+
+    procs.become_subreaper()
+    signal.signal(signal.SIGUSR1, on_agent_death)
+    procs.signal_on_parent_death(agent_pid, signal.SIGUSR1)
+    gc.disable()
+    worker.preload()
+    gc.freeze()  # the children's collections would copy every page
+    serve(socket.socket(fileno=listener_descriptor), worker.TASK_IMPORTS if runs_tasks else ())
+
+
+def serve(listener: socket.socket, late_imports: tuple[str, ...] = ()) -> None:
+    """Forks a child for each caller, and runs that caller's job in it."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    server_pid = os.getpid()
+    with listener:
+        link = fork_for_each_caller(listener, late_imports)
+
+    # Only children come here.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    procs.signal_on_parent_death(server_pid)
+    gc.enable()
+    _run_job(fork_request.receive(link))
+
+
+def fork_for_each_caller(listener: socket.socket, late_imports: tuple[str, ...]) -> socket.socket:
+    """Serves for ever. It returns only in a child, with the link to that child's caller.
+
+    `late_imports` are made after the first fork, while that child starts Ray's daemons.
+    """
+    while True:
+        link = _accept(listener)
+        try:
+            if os.fork() == 0:
+                return link
+        except OSError as error:  # only this request fails: the server's end would kill every worker
+            with suppress(OSError):
+                print(f"zoo_cluster: a process could not be forked: {error}", file=sys.stderr, flush=True)
+        link.close()
+        if late_imports:
+            worker.import_if_present(late_imports)
+            late_imports = ()
+            gc.freeze()
+
+
+def _accept(listener: socket.socket) -> socket.socket:
+    while True:
+        try:
+            return listener.accept()[0]
+        except OSError:  # such as a lack of descriptors; the caller stays in the queue
+            time.sleep(RETRY_DELAY_S)
+
+
+def _run_job(request: fork_request.ForkRequest) -> None:
+    for target, descriptor in enumerate(request.output, start=1):
+        os.dup2(descriptor, target)
+        os.close(descriptor)
+    with suppress(FileNotFoundError):  # the driver's working folder may be deleted under its node
+        sys.path_importer_cache.pop(os.getcwd(), None)
+    import_module(f"zoo_cluster.{request.job}").run(request)

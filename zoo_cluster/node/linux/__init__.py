@@ -1,0 +1,1 @@
+"""Linux: processes, folders and limits. Knows nothing of Ray or Spark."""

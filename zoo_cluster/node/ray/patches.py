@@ -1,0 +1,389 @@
+"""Every patch of Ray, with its reason, its check and what happens without it.
+
+The code of a patch asks here first, so a release of Ray that lacks a private name costs only what needs that name.
+"""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from functools import reduce
+from importlib import import_module
+from typing import Any
+
+from ...wire.immutable import immutable
+from .. import versions
+
+_warned: set[str] = set()
+
+
+class MissingName(Exception):
+    """Ray lacks a name that a patch needs."""
+
+
+@immutable
+class Patch:
+    """One change to Ray, or one use of its private parts.
+
+    Each of `needs` is `module:attribute`, or `module:function(keyword)`. Of several that ` or ` joins, one is enough.
+    """
+
+    reason: str
+    needs: tuple[str, ...]
+    without: str
+    since: tuple[int, int] = (0, 0)  # an older Ray neither has the names nor needs the patch
+
+    def missing(self) -> str | None:
+        """Returns the first need that the installed Ray does not meet. It imports Ray."""
+        for need in self.needs:
+            if not any(has(name) for name in need.split(" or ")):
+                return need
+        return None
+
+    def available(self) -> bool:
+        """Returns whether the patch can be made. If not, it warns once of what that costs."""
+        need = self.missing()
+        if need is None:
+            return True
+        version = versions.ray_version() or versions.UNKNOWN_VERSION
+        if versions.minor(version) >= self.since and self.reason not in _warned:
+            _warned.add(self.reason)
+            warnings.warn(f"Ray {version} has no {_dotted(need)}, so {self.without}.", stacklevel=2)
+        return False
+
+
+def has(name: str) -> bool:
+    """Returns whether Ray has a name, written as in `Patch.needs`."""
+    module_name, _, rest = name.partition(":")
+    path, _, keyword = rest.removesuffix(")").partition("(")
+    try:
+        module = sys.modules.get(module_name) or import_module(module_name)  # a forked child must take no import lock
+        found: Any = reduce(getattr, path.split("."), module)
+    except (ImportError, AttributeError):
+        return False
+    return not keyword or takes_keyword(found, keyword)
+
+
+def takes_keyword(function: Callable[..., Any], keyword: str) -> bool:
+    """Also finds a keyword that the function takes out of its `**kwargs` by name, as `ray.init` does."""
+    function = inspect.unwrap(function)
+    return keyword in inspect.signature(function).parameters or keyword in function.__code__.co_consts
+
+
+def _dotted(need: str) -> str:
+    return need.replace(":", ".")
+
+
+# On the driver. Each is lost on its own.
+
+SESSION_ADDRESS = Patch(
+    reason="Tells which cluster this process is connected to, also while another thread connects or leaves.",
+    needs=("ray._private.worker:global_worker.node",),
+    without="the driver asks Ray's runtime context for its cluster, which can fail while another thread connects",
+)
+PIN_RAYLET = Patch(
+    reason="Ray takes any raylet of the host, the head's first, and that one may be restarted under the driver.",
+    needs=("ray._private.services:find_node_ids or ray._private.services:get_node_to_connect_for_driver",),
+    without="a driver that shares its host with other nodes may use one of them, and end when that node does",
+)
+NODE_KEYWORDS = Patch(
+    reason="Ray guesses the address and the temp folder of the driver's node.",
+    needs=("ray:init(_node_ip_address)", "ray:init(_temp_dir)"),
+    without="Ray guesses the driver's address, which can be wrong on a host with several",
+)
+FRESH_JOB_ID = Patch(
+    reason="A new head counts jobs from 1 again, and ids of objects derive from the job's.",
+    needs=("ray._private.state:next_job_id",),
+    without="a reference from before a lost head may name a new object",
+)
+GUARD_CALLS = Patch(
+    reason="A Ray call without a session starts a local cluster by itself.",
+    needs=("ray._private.auto_init_hook:auto_init_ray",),
+    without="a Ray call after ray.shutdown() or a lost head is left to Ray, and raises no HeadLostError",
+)
+UNBLOCK_CALLS = Patch(
+    reason="Ray ends a process whose session is shut down under a blocked call.",
+    needs=("ray._raylet:raise_sys_exit_with_custom_error_message", "ray._raylet:sys"),
+    without="a thread that waits in a Ray call when the session ends may end the process",
+)
+GATE_CALLS = Patch(
+    reason="Ray's native clients wait for a lost GCS for good, and end the process for a handle of an earlier session.",
+    needs=(
+        "ray._private.node:GcsClient",
+        "ray._private.state:GlobalStateAccessor",
+        "ray._private.state:state.placement_group_table",
+        "ray._private.worker:global_worker.function_actor_manager.lock._is_owned",
+        "ray._raylet:CoreWorker.get_current_job_id",
+        "ray._raylet:CoreWorker.get_job_config",
+        "ray._raylet:CoreWorker.get_local_actor_state",
+        "ray._raylet:CoreWorker.get_owner_address",
+        "ray._raylet:CoreWorker.shutdown_driver",
+    ),
+    without="after a lost head only `get` and `wait` are released, and an old actor handle may end the process",
+)
+EXPLAIN_OUTAGE = Patch(
+    reason="Between two sessions Ray says that it has not been started.",
+    needs=(
+        "ray._private.worker:Worker.check_connected",
+        "ray._private.worker:_internal_kv_reset",
+        "ray._private.state:GlobalState._connect_and_get_accessor",
+    ),
+    without="while the head is rebuilt, some calls raise Ray's own errors instead of HeadLostError",
+)
+ABANDON_INIT = Patch(
+    reason="`ray.init` waits for days, and holds Ray's locks, when the head dies in the middle of it.",
+    needs=("ray._private.state:state", "ray._private.worker:global_worker.set_is_connected"),
+    without="a driver whose head dies while it connects may not connect again",
+)
+DISOWN_IN_CHILD = Patch(
+    reason="At its exit a forked child tears down the connection that it shares with its parent.",
+    needs=("ray._private.state:state", "ray._private.worker:global_worker.set_is_connected"),
+    without="the exit of a forked child may break the driver's session",
+)
+EXPLAIN_DEATHS = Patch(
+    reason="Ray's errors say only that a worker died.",
+    needs=("ray.exceptions:ActorDiedError", "ray.exceptions:WorkerCrashedError"),
+    without="only the events say that a worker was killed for its memory",
+)
+IGNORE_UV_RUN = Patch(
+    reason="Under `uv run` Ray starts every worker with uv, which executors seldom have.",
+    needs=("ray._private.ray_constants:RAY_ENABLE_UV_RUN_RUNTIME_ENV",),
+    without="under `uv run` the executors may need uv",
+)
+REREAD_SETTINGS = Patch(
+    reason="Ray reads its RAY_* variables once, as it is imported.",
+    needs=("ray._raylet:Config.initialize",),
+    without="Ray keeps the settings that it was imported with: call init() before importing it",
+)
+REREAD_TOKEN = Patch(
+    reason="Ray keeps the first token that it finds.",
+    needs=("ray._raylet:AuthenticationTokenLoader.instance", "ray._raylet:AuthenticationTokenLoader.reset_cache"),
+    without="a second cluster in this process needs the first one's token: set RAY_AUTH_TOKEN",
+)
+KEEP_TOKEN = Patch(
+    reason="Ray retries a call that waited for a lost GCS, even after the stop, and aborts if it then has no token.",
+    needs=("ray._private.worker:ensure_token_if_auth_enabled",),
+    without="after a lost head, Ray may end this process when the cluster has stopped",
+)
+DETACH_AT_SHUTDOWN = Patch(
+    reason="An attached client must end its node, and stay away from the next head, once it has left Ray.",
+    needs=("ray:shutdown",),
+    without="an attached client keeps its node until it exits, and its next Ray call connects again",
+)
+ON_DRIVER = (
+    SESSION_ADDRESS,
+    PIN_RAYLET,
+    NODE_KEYWORDS,
+    FRESH_JOB_ID,
+    GUARD_CALLS,
+    UNBLOCK_CALLS,
+    GATE_CALLS,
+    EXPLAIN_OUTAGE,
+    ABANDON_INIT,
+    DISOWN_IN_CHILD,
+    EXPLAIN_DEATHS,
+    IGNORE_UV_RUN,
+    REREAD_SETTINGS,
+    REREAD_TOKEN,
+    DETACH_AT_SHUTDOWN,
+)
+
+# Checked at first use, because they need a session or a slow import.
+
+READ_MEMBERSHIP = Patch(
+    reason="The membership lies in the GCS's key-value store, which has no public client.",
+    needs=("ray._private.worker:global_worker.gcs_client.internal_kv_get",),
+    without="tasks cannot read the cluster's membership",
+)
+LIVING_OBJECTS = Patch(
+    reason="Rows from Spark are kept for as long as Ray may have to load them again.",
+    needs=("ray._private.worker:global_worker.core_worker.get_all_reference_counts",),
+    without="rows from Spark stay on the nodes' disks until the cluster stops",
+)
+BLOCKS_IN_PLACE = Patch(
+    reason="`from_arrow_refs` looks at each block in a task that needs a CPU, on any node.",
+    needs=("ray.data.read_api:cached_remote_fn",),
+    without="from_spark() needs a free CPU, and may copy blocks between nodes",
+)
+DATA_PATHS = Patch(
+    reason="Ray Data takes a plain path for a folder that all nodes share, and writes to each node's own disk.",
+    needs=(
+        "ray.data.datasource:FileBasedDatasource.__init__(filesystem)",
+        "ray.data.datasource.file_datasink:_FileDatasink.__init__(filesystem)",
+    ),
+    without="in Ray Data a plain path means each node's own disk: pass `filesystem=ctx.storage.filesystem`",
+)
+RUN_PATHS = Patch(
+    reason="Train and Tune take a plain `storage_path`, and a checkpoint's folder, for one that all nodes share.",
+    needs=("ray.train._internal.storage:StorageContext.__init__(storage_filesystem)",),
+    without="Train and Tune need `RunConfig(**ctx.storage)`",
+)
+CHECKPOINT_UPLOAD = Patch(
+    reason="Ray uploads a checkpoint with PyArrow's copy_files, which is slow with a file system in Python.",
+    needs=("pyarrow.fs:copy_files(destination_filesystem)",),
+    without="a checkpoint takes longer to reach the driver's folder",
+)
+TRIAL_FOLDERS = Patch(
+    reason="Older releases make a trial's working folder at the driver's session path, on whichever host it runs.",
+    needs=("ray.train.constants:_get_ray_train_session_dir",),
+    without="the working folders of Tune's trials may stay on the executors' hosts",
+)
+RAYDP_STAND_IN = Patch(
+    reason="`ray.data.from_spark` and `Dataset.to_spark` import RayDP, so a stand-in takes that module's name.",
+    needs=(),  # a check would import Ray Data, which takes a second
+    without="those two calls ask for RayDP, and `ctx.from_spark` and `ctx.to_spark` still work",
+)
+
+SPARK_BATCHES = Patch(
+    reason="Ray's NumPy batches round ids and lose nulls, zones and types, and its Parquet files lack Spark's schema.",
+    needs=(
+        "ray.data:Dataset.map_batches(batch_format)",
+        "ray.data:Dataset.write_datasink(datasink)",
+        "ray.data:DataIterator.get_context",
+        "ray.data.block:BlockAccessor.batch_to_block",
+    ),
+    without="a Dataset from Spark keeps its values only with batch_format='pyarrow'",
+)
+SPARK_ROWS = Patch(
+    reason="After `map` and `flat_map`, Ray infers each block's types from its values.",
+    needs=(
+        "ray.data._internal.arrow_block:ArrowBlockBuilder._table_from_pydict",
+        "ray.data._internal.execution.operators.map_operator:MapOperator.create(data_context)",
+        "ray.data._internal.execution.operators.map_transformer:BlockMapTransformFn(output_block_size_option)",
+        "ray.data._internal.execution.operators.map_transformer:MapTransformer.get_transform_fns",
+        "ray.data._internal.execution.operators.map_transformer:RowMapTransformFn._apply_transform",
+    ),
+    without="`map` and `flat_map` change the types of a Dataset from Spark: use map_batches",
+)
+SPARK_PARQUET = Patch(
+    reason="Ray reads Spark's Parquet files without Spark's schema, and takes the keys of their folders for strings.",
+    needs=("ray.data.read_api:read_datasource",),
+    without="read_parquet loses the zones, vectors and keys' types of Spark's files: use from_spark",
+)
+
+# For a GCS that is started again.
+
+GCS_STORE = Patch(
+    reason="Ray's RocksDB store for the GCS is alpha, and nothing public tells whether a release has it.",
+    needs=("ray._private.node:Node._is_rocksdb_gcs",),
+    without="the cluster is rebuilt when its GCS dies",
+    since=(2, 61),
+)
+RESUBSCRIBE = Patch(
+    reason="A new GCS does not know that a driver has subscribed to the workers' output and to Ray's warnings.",
+    needs=("ray._raylet:GcsLogSubscriber.subscribe", "ray._raylet:GcsErrorSubscriber.subscribe"),
+    without="the workers' output no longer reaches the driver after a restart of the GCS",
+)
+
+# In the process of a tool that starts at first use.
+
+PRIVATE_TOOL_PORTS = Patch(
+    reason="The node holds a tool's ports, so the tool must listen on a loopback address behind them.",
+    needs=("aiohttp.web:TCPSite", "aiohttp.web:AppRunner", "grpc.aio._server:Server.wait_for_termination"),
+    without="Ray's tools do not start at their first call: set include_webui=True",
+)
+
+# For the last output before a stop.
+
+FLUSH_OUTPUT = Patch(
+    reason="Ray's log monitor looks for new output only now and then.",
+    needs=(
+        "ray._private.log_monitor:LogMonitor.update_log_filenames",
+        "ray._private.log_monitor:LogMonitor.open_closed_files",
+        "ray._private.log_monitor:LogMonitor.check_log_files_and_publish_updates",
+    ),
+    without="a stop waits a fixed time for the last output",
+)
+RECEIVE_FLUSH = Patch(
+    reason="Nothing public tells a driver that it has printed all output so far.",
+    needs=("ray._private.worker:global_worker_stdstream_dispatcher.remove_handler",),
+    without="a stop waits a fixed time for the last output",
+)
+
+# In a forked worker.
+
+FORK_RUNTIME_ENV = Patch(
+    reason="Ray applies a runtime_env's variables, and then starts a new interpreter, where a fork would do.",
+    needs=("ray._private.runtime_env.context:update_envs",),
+    without="every worker with a runtime_env gets a new interpreter",
+)
+PRELOAD_THREADS = Patch(
+    reason="A library that was imported before the fork misses the OMP_NUM_THREADS that Ray sets for a task.",
+    needs=("ray._private.utils:set_num_threads_env_vars_if_unset or ray._private.utils:set_omp_num_threads_if_unset",),
+    without="workers start without `preload`",
+)
+DEFER_ARROW = Patch(
+    reason="Ray imports PyArrow in every worker, only to register its serializers.",
+    needs=(
+        "ray._private.arrow_serialization:_register_custom_datasets_serializers",
+        "ray._private.worker:Worker.actor_id",
+        "ray._private.worker:Worker.current_task_name",
+    ),
+    without="every worker imports PyArrow as it starts",
+)
+
+# On a node that starts by `ray start`.
+
+START_HOOK = Patch(
+    reason="`ray start` has no option against its client server, nor against its calls to cloud metadata addresses.",
+    needs=("ray._private.ray_constants:RAY_START_HOOK",),
+    without="the head may run Ray's client server, and ask which cloud it is on",
+)
+WORKER_SETUP = Patch(
+    reason="A runtime_env's PYTHONPATH hides the module that ends a worker's connections to lost hosts.",
+    needs=("ray._private.parameter:RayParams(setup_worker_path)", "ray._private.workers.setup_worker:parser"),
+    without="a worker whose runtime_env sets PYTHONPATH prints an import error, and waits minutes for a lost host",
+)
+SPILL_FOLDER = Patch(
+    reason="Older releases hand the workers of every node the head's folder for spilled objects.",
+    needs=("ray._private.parameter:RayParams(worker_path)",),
+    without="spilled objects may stay on the executors' hosts",
+)
+
+# The fast start. It is made whole or not at all.
+
+_PUBLIC_START = "the node starts by `ray start`"
+FAST_START = (
+    Patch(
+        reason="`ray start` imports all of Ray's command line, so the node is constructed directly.",
+        needs=("ray._private.node:Node", "ray._private.parameter:RayParams"),
+        without=_PUBLIC_START,
+    ),
+    Patch(
+        reason="The raylet gets its workers from the fork server, and its runtime-env agent at the first call.",
+        needs=("ray._private.services:start_ray_process", "ray._raylet:Config.initialize"),
+        without=_PUBLIC_START,
+    ),
+    Patch(
+        reason="Ray sleeps between the steps of a start, where quick polls will do.",
+        needs=("ray._private.node:Node.start_gcs_server", "ray._private.node:time", "ray._private.services:get_node"),
+        without=_PUBLIC_START,
+    ),
+    Patch(
+        reason="A thread streams the logs, in place of a process that imports Ray again.",
+        needs=(
+            "ray._private.node:Node.start_log_monitor",
+            "ray._private.services:start_log_monitor",
+            "ray._private.log_monitor:LogMonitor.run",
+            "ray._private.log_monitor:is_proc_alive",
+        ),
+        without=_PUBLIC_START,
+    ),
+    Patch(
+        reason="Ray starts a dashboard process and its agents even with the dashboard off.",
+        needs=("ray._private.node:Node.start_api_server", "ray._private.services:start_api_server"),
+        without=_PUBLIC_START,
+    ),
+)
+
+
+def check_driver() -> None:
+    """Warns now of all that the driver will have to do without, so that a fault is not the first to show it."""
+    for patch in ON_DRIVER:
+        patch.available()
+
+
+def require_fast_start() -> None:
+    for patch in FAST_START:
+        if need := patch.missing():
+            raise MissingName(f"Ray has no {_dotted(need)}")

@@ -1,0 +1,126 @@
+"""Ray's Python processes, forked from one interpreter that has imported Ray instead of each importing it anew."""
+
+import json
+import os
+import runpy
+import shlex
+import signal
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, NoReturn
+
+from ..fork_request import ForkRequest
+from ..linux import procs
+from . import fork_safety, forked_runtime_env, late_arrow, patches, preloaded
+from .worker_setup import ARCHIVE, CONTEXT_FLAG, keep_archive_on_path, with_own_spill_folder
+
+# What a worker imports for its first task. Not NumPy or Arrow: they start threads, and read OMP_NUM_THREADS once.
+TASK_IMPORTS = (
+    "argparse",
+    "pkgutil",
+    "pydantic.v1.fields",
+    "ray._common.pydantic_compat",
+    "ray._common.usage.usage_lib",
+    "ray._private.arrow_serialization",
+    "starlette.datastructures",
+)
+_START_IMPORTS = ("ray._private.node", "ray._private.parameter", "ray._private.runtime_env.setup_hook", "uvloop")
+_RUN_REAPER = ";".join(
+    [
+        "import sys",
+        "sys.path.insert(0,sys.argv[1])",
+        "from zoo_cluster.node.worker_reaper import main",
+        "main(int(sys.argv[2]))",
+    ]
+)
+
+
+def preload() -> None:
+    """Imports Ray, but calls nothing of it: a thread or an open channel would not survive the fork."""
+    # Ray's C++ side reads these as it loads. They say: a worker of no job yet, whose raylet lives.
+    for_import = {"RAY_JOB_ID": "ffffffff", "RAY_RAYLET_PID": str(os.getpid())}
+    os.environ.update(for_import)
+    try:
+        with fork_safety.recording():
+            import_module("ray")
+    finally:
+        for name in for_import:
+            del os.environ[name]
+    import_if_present(_START_IMPORTS)
+    import_module(".lost_connections", __package__)  # once, instead of in each worker
+
+
+def import_if_present(names: tuple[str, ...]) -> None:
+    for name in names:
+        with suppress(Exception), fork_safety.recording():
+            import_module(name)
+
+
+def reread_environment() -> None:
+    """Has Ray read its RAY_* settings again. It first read them as the fork server imported it."""
+    import ray
+
+    if patches.REREAD_SETTINGS.available():
+        ray._raylet.Config.initialize("")
+
+
+def run(request: ForkRequest) -> None:
+    """Becomes a worker reaper, with the worker that the raylet asked for as its child."""
+    procs.become_subreaper()
+    reaper_pid = os.getpid()
+    worker_pid = os.fork()
+    request.link.close()
+    if worker_pid:
+        _become_reaper(worker_pid)
+    procs.signal_on_parent_death(reaper_pid)
+    os.setpgid(0, 0)
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")  # as the raylet does for its own children
+    os.environb.clear()
+    os.environb.update(request.env)
+    _run_worker([with_own_spill_folder(word) for word in request.argv])
+
+
+def run_script(argv: list[str]) -> None:
+    sys.argv = argv
+    runpy.run_path(argv[0], run_name="__main__")
+
+
+def _become_reaper(worker_pid: int) -> NoReturn:
+    procs.signal_on_parent_death(os.getppid(), signal.SIGINT)
+    # A new image, so that the reaper does not hold a second copy of Ray's pages in YARN's count.
+    os.execv(sys.executable, [sys.executable, "-IS", "-c", _RUN_REAPER, ARCHIVE, str(worker_pid)])
+
+
+def _run_worker(argv: list[str]) -> None:
+    """Runs the worker. `argv` begins with Ray's setup_worker.py, which would start a new interpreter for it."""
+    context = _runtime_env_context(argv)
+    python = context.pop("py_executable", None) or sys.executable
+    if python != sys.executable:
+        run_script(argv)
+        return
+    keep_archive_on_path(context)
+    worker_argv = [word for word in argv[1:] if not _is_for_setup(word)]
+    sys.path[sys.path.index(ARCHIVE)] = os.path.dirname(worker_argv[0])  # as for a script. PYTHONPATH has ours too
+    obstacle = forked_runtime_env.enter(context) if any(context.values()) else None
+    if obstacle:
+        forked_runtime_env.say_once(obstacle)
+        context_word = CONTEXT_FLAG + json.dumps(context | {"py_executable": shlex.quote(python)})
+        run_script([context_word if word.startswith(CONTEXT_FLAG) else word for word in argv])
+        return
+    reread_environment()
+    preloaded.after_fork()
+    late_arrow.defer()
+    run_script(worker_argv)
+
+
+def _runtime_env_context(argv: list[str]) -> dict[str, Any]:
+    for word in argv:
+        if word.startswith(CONTEXT_FLAG):
+            return json.loads(word.removeprefix(CONTEXT_FLAG))
+    return {}
+
+
+def _is_for_setup(word: str) -> bool:
+    return word in ("-s", "-S") or word.startswith((CONTEXT_FLAG, "--language="))

@@ -1,0 +1,151 @@
+"""Runs Ray's API server or a dashboard agent in a forked process, behind ports that the node holds.
+
+A tool binds its usual port numbers, but on a loopback address. So the addresses that it publishes are the held ones.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from .. import versions
+from ..fork_request import ForkRequest
+from ..ray import patches
+from ..ray.worker import reread_environment, run_script
+from .commands import API_SERVER_SCRIPT
+
+PRIVATE_IP = "127.0.0.3"  # never a node's own address
+READY = b"\n"
+# Where the GCS keeps the agents' addresses.
+NAMESPACE = b"dashboard"
+AGENT_BY_ID_PREFIX = "DASHBOARD_AGENT_ADDR_NODE_ID_PREFIX:"
+AGENT_BY_IP_PREFIX = "DASHBOARD_AGENT_ADDR_IP_PREFIX:"
+WAKE_INTERVAL_S = 5.0
+WAKE_TIMEOUT_S = 2.0
+
+
+def run(request: ForkRequest) -> None:
+    """Sends two lines on the link: its pid, and then READY or what keeps it from starting."""
+    link = request.link
+    os.setpgid(0, 0)
+    link.sendall(b"%d\n" % os.getpid())
+    os.environb.clear()
+    os.environb.update(request.env)
+    reread_environment()
+    try:
+        import_module("ray.dashboard.optional_deps")
+    except ImportError as error:  # Ray would go on, and serve nothing
+        cause = " ".join(str(error).split())
+        link.sendall(f"an import fails ({cause}). {versions.dashboard_remedy()}\n".encode(errors="replace"))
+        return
+    if not patches.PRIVATE_TOOL_PORTS.available():
+        link.sendall(f"{patches.PRIVATE_TOOL_PORTS.without}\n".encode())
+        return
+    if os.path.basename(request.argv[0]) == API_SERVER_SCRIPT:
+        _adapt_api_server(link, os.environ["RAY_ADDRESS"])
+    else:
+        _adapt_agent(link)
+        _appear_as_child_of(int(os.environ["RAY_RAYLET_PID"]))
+    run_script(request.argv)
+
+
+def _adapt_api_server(link: socket.socket, gcs_address: str) -> None:
+    from aiohttp import web
+
+    site_class = web.TCPSite
+    runner_class = web.AppRunner
+    waker = _AgentWaker(gcs_address)
+
+    class PrivateSite(site_class):  # type: ignore[misc,valid-type]
+        def __init__(self, runner: Any, host: str, port: int) -> None:
+            super().__init__(runner, PRIVATE_IP, port)
+
+        async def start(self) -> None:
+            await super().start()
+            link.sendall(READY)
+
+    @web.middleware
+    async def wake_agents(request: Any, handler: Any) -> Any:
+        # The dashboard's tables of nodes and actors show what the agents measure, but never call them.
+        if request.path.startswith(("/nodes", "/logical/actors")):
+            waker.wake_all()
+        return await handler(request)
+
+    def runner_that_wakes_agents(app: Any, **keywords: Any) -> Any:
+        app.middlewares.append(wake_agents)  # last, so after the check of the token
+        return runner_class(app, **keywords)
+
+    web.TCPSite = PrivateSite
+    web.AppRunner = runner_that_wakes_agents
+
+
+def _adapt_agent(link: socket.socket) -> None:
+    from aiohttp import web
+    from grpc.aio._server import Server  # type: ignore[import-untyped]
+
+    site_class = web.TCPSite
+    wait_for_termination = Server.wait_for_termination
+    bound_ports: dict[str, int] = {}
+
+    def private_site(runner: Any, host: str, port: int) -> Any:
+        return site_class(runner, PRIVATE_IP, port, reuse_port=True)  # it asks twice, for two addresses
+
+    def privately(add_port: Any) -> Any:
+        def add_private_port(server: Any, address: str, *credentials: Any) -> Any:
+            port = address.rpartition(":")[2]
+            if port not in bound_ports:  # some releases ask twice here too
+                bound_ports[port] = add_port(server, f"{PRIVATE_IP}:{port}", *credentials)
+            return bound_ports[port]
+
+        return add_private_port
+
+    async def report_and_wait(server: Any) -> Any:
+        # The agent listens earlier, but its gRPC services are registered only by now.
+        link.sendall(READY)
+        return await wait_for_termination(server)
+
+    web.TCPSite = private_site
+    Server.add_insecure_port = privately(Server.add_insecure_port)
+    Server.add_secure_port = privately(Server.add_secure_port)
+    Server.wait_for_termination = report_and_wait
+
+
+def _appear_as_child_of(raylet_pid: int) -> None:
+    """The agent takes its parent for the raylet."""
+    import psutil  # Ray ships it
+
+    parent_of = psutil.Process.parent
+
+    def parent(process: Any) -> Any:
+        if process.pid == os.getpid():
+            return psutil.Process(raylet_pid)
+        return parent_of(process)
+
+    psutil.Process.parent = parent  # type: ignore[method-assign,assignment]
+
+
+class _AgentWaker:
+    """Starts the dashboard agents of all nodes, by sending a request to each one's port."""
+
+    def __init__(self, gcs_address: str) -> None:
+        self._gcs_address = gcs_address
+        self._due = 0.0
+
+    def wake_all(self) -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + WAKE_INTERVAL_S
+            threading.Thread(target=self._call_agents, daemon=True).start()
+
+    def _call_agents(self) -> None:
+        import ray
+
+        gcs = ray._raylet.GcsClient(address=self._gcs_address)
+        keys = gcs.internal_kv_keys(AGENT_BY_ID_PREFIX.encode(), NAMESPACE)
+        for value in gcs.internal_kv_multi_get(keys, NAMESPACE).values():
+            ip, http_port, _ = json.loads(value)
+            with suppress(OSError), socket.create_connection((ip, http_port), WAKE_TIMEOUT_S) as connection:
+                connection.sendall(b"GET /api/local_raylet_healthz HTTP/1.0\r\n\r\n")

@@ -1,1 +1,0 @@
-"""Every message between tasks, agents, launchers, the controller and its clients, and their codec."""

@@ -1,1 +1,0 @@
-"""Linux: processes, sockets, folders and limits. Knows nothing of Ray or Spark."""

@@ -1,0 +1,1 @@
+"""Every message, by the link that carries it."""

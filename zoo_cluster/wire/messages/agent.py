@@ -1,0 +1,153 @@
+"""Between an agent and the controller."""
+
+from dataclasses import field
+
+from ..calls import Call, Reply, Request
+from ..codec import Message
+from ..events import EventKind
+from ..immutable import immutable
+from ..reports import AgentInfo, Demand, GcsState, NodeReport
+from ..snapshot import Membership
+from ..specs import DesiredState
+
+# From the agent.
+
+
+@immutable
+class AgentHello(Message):
+    """The first message on each link."""
+
+    node_id: str
+    info: AgentInfo
+    report: NodeReport
+
+
+@immutable
+class StartStep:
+    """A step of Ray's start, for the timeline that `verbose` prints."""
+
+    name: str
+    age_s: float
+
+
+@immutable
+class AgentReport(Message):
+    report: NodeReport
+    start_steps: list[StartStep] = field(default_factory=list)
+
+
+@immutable
+class LogTail(Message):
+    """The ends of log files, by name."""
+
+    files: dict[str, str]
+    complete: bool  # False: only what is new since the last one
+
+
+@immutable
+class AgentEvent(Message):
+    kind: EventKind
+    text: str
+    tell_drivers: bool = False  # also print it, once however many nodes send it
+
+
+@immutable
+class AgentLeaving(Message):
+    """The agent is cleaning up. The end of its link then says that nothing is left."""
+
+    reason: str
+
+
+FromAgent = AgentReport | LogTail | AgentEvent | AgentLeaving | Reply
+
+# From the controller.
+
+
+@immutable
+class SetDesiredState(Message):
+    desired: DesiredState
+
+
+@immutable
+class StopAgent(Message):
+    pass
+
+
+@immutable
+class Acknowledge(Message):
+    """The controller has read this much of the link, so the agent may send more."""
+
+    received_bytes: int
+
+
+ToAgent = SetDesiredState | StopAgent | Acknowledge | Call
+
+# What the controller asks an agent in a Call.
+
+
+@immutable
+class LogChunk:
+    files: dict[str, str]
+    offsets: dict[str, int]
+
+
+@immutable
+class ReadLogs(Request[LogChunk]):
+    offsets: dict[str, int] = field(default_factory=dict)  # how much of each file the caller has read
+
+
+@immutable
+class PollGcs(Request[GcsState]):
+    pass
+
+
+@immutable
+class PublishMembership(Request[None]):
+    """Store the membership in the GCS, where tasks read it."""
+
+    membership: Membership
+    block_stores: list[str]
+
+
+@immutable
+class EndRayNodes(Request[None]):
+    ray_node_ids: list[str]
+
+
+@immutable
+class WithdrawRequest(Request[None]):
+    """Take back what request_resources() has asked for, unless that has changed from these bundles."""
+
+    bundles: list[Demand]
+
+
+@immutable
+class RestoreRequest(Request[None]):
+    """Tell a new GCS what request_resources() had asked of the last one, unless it has been called again."""
+
+    bundles: list[Demand]
+
+
+@immutable
+class TellDrivers(Request[None]):
+    """Have Ray print these on the output of every driver."""
+
+    messages: list[str]
+
+
+@immutable
+class MeasureSpeed(Request[dict[str, float]]):
+    """Gives MB/s for cpu, memory, disk and network. The last is towards the best of these block stores."""
+
+    peers: list[str]
+
+
+@immutable
+class FlushOutput(Request[bool]):
+    """Sends the drivers all that workers have printed, and then the mark. Gives False if this node cannot."""
+
+    mark: str
+
+
+GcsRequest = PollGcs | PublishMembership | EndRayNodes | WithdrawRequest | RestoreRequest | TellDrivers
+AgentRequest = ReadLogs | GcsRequest | MeasureSpeed | FlushOutput

@@ -1,0 +1,130 @@
+"""Between an agent and the runners that it has the fork server start. A runner's first message is its job."""
+
+from dataclasses import field
+from typing import Any
+
+from ..calls import Call, Reply, Request
+from ..codec import Message
+from ..immutable import immutable
+from ..reports import GcsReport
+from ..specs import DrainMode, HookSpec, MemoryLimit
+from .agent import AgentEvent, FlushOutput, GcsRequest, MeasureSpeed
+
+# The Ray runner.
+
+
+@immutable
+class StartRay(Message):
+    """The job of a Ray runner. Calls follow once it has sent RayStarted."""
+
+    options: dict[str, Any] = field(repr=False)  # of `ray start`
+    node_dir: str
+    env: dict[str, str]
+    fast_start: bool
+    dashboard: bool
+    block_secret: str = field(repr=False)
+    is_trial: bool = False  # of the fast start: the node counts as started only once it has run a task
+    agent_pid: int = 0
+    memory_limit: MemoryLimit | None = None
+    store_gcs: bool = False  # if this Ray can
+
+
+@immutable
+class StepReached(Message):
+    """Ray's start has come this far."""
+
+    name: str
+
+
+@immutable
+class Daemon:
+    pid: int
+    name: str
+
+
+@immutable
+class RayStarted(Message):
+    """The raylet has registered."""
+
+    ray_node_id: str
+    gcs_address: str
+    fast_start: bool
+    daemons: list[Daemon]
+    gcs_is_stored: bool = False
+
+
+@immutable
+class RayFailed(Message):
+    reason: str
+    lacks_private_name: bool = False  # one that the fast start needs
+    blames_gcs_store: bool = False
+
+
+@immutable
+class RestartGcs(Message):
+    attempt: int
+
+
+@immutable
+class GcsChanged(Message):
+    """A GCS that has a store has gone, or a new one listens."""
+
+    report: GcsReport
+    pid: int | None = None
+
+
+@immutable
+class ApiServerLaunched(Message):
+    """Names the leader of the process group to kill first when memory runs out."""
+
+    process: tuple[int, int]  # pid and start time
+
+
+@immutable
+class DrainRaylet(Request[bool]):
+    """Gives whether Ray has accepted."""
+
+    mode: DrainMode
+    time_left_s: float | None = None
+
+
+RunnerRequest = GcsRequest | MeasureSpeed | FlushOutput | DrainRaylet
+ToRayRunner = Call | RestartGcs
+FromRayRunner = StepReached | RayStarted | RayFailed | GcsChanged | ApiServerLaunched | AgentEvent | Reply
+
+# The server that has the modules of `preload`. It sends an AgentEvent if it cannot serve.
+
+
+@immutable
+class Preload(Message):
+    modules: list[str]
+    node_dir: str
+
+
+# The hook runner.
+
+
+@immutable
+class RunHook(Message):
+    """The job of a hook runner."""
+
+    hook: HookSpec
+    interval_s: float | None = None  # None: call it once
+
+
+@immutable
+class HookStarted(Message):
+    """Names the process to kill if a call takes too long."""
+
+    process: tuple[int, int]  # pid and start time
+
+
+@immutable
+class HookOutcome(Message):
+    """How one call of the hook ended."""
+
+    error: str | None = None
+    evacuate: str | None = None  # its reason for raising Evacuate
+
+
+FromHookRunner = HookStarted | HookOutcome
