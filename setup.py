@@ -9,7 +9,7 @@ YARN = ["conda-pack", "venv-pack", "setuptools"]
 
 setup(
     name="zoo_cluster",
-    version=re.search(r'__version__ = "(.*)"', (HERE / "zoo_cluster/__init__.py").read_text())[1],
+    version=re.search(r'RELEASE = "(.*)"', (HERE / "zoo_cluster/wire/__init__.py").read_text())[1],
     description="Run Ray inside Spark executors",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -35,6 +35,8 @@ ENDS = ("passed", "retried", "failed")
 def kind_of(process, line):
     with suppress(psutil.Error):
         parent = " ".join((process.parent() or process).cmdline())
+        if "zoo_cluster-controller" in line:
+            return "controller"
         if "zoo_cluster-agent" in line:
             return "agent" if "zoo_cluster-agent" in parent else "guard"
         if "forkserver" in line:

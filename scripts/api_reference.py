@@ -16,7 +16,7 @@ HEADING = """# API reference
 Start with [`RayContext`](#raycontext). Its keywords are the [settings](settings.md).
 `scripts/api_reference.py` makes this page from the docstrings."""
 RETURNED_BY_CALLS = [Attachment, GroupStatus, NodeStatus, Storage]
-INTERNAL = {"of", "fields_from", "from_wire", "ray_processesMonitor"}
+INTERNAL = {"of", "from_stored", "ray_processesMonitor"}
 
 
 def call_of(name: str, function: Any) -> str:

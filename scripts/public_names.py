@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from zoo_cluster import ClusterMonitor, RayContext, cli
 
 PUBLIC_MODULES = ["zoo_cluster", "zoo_cluster.process", "zoo_cluster.spark", "zoo_cluster.utils"]
-INTERNAL_METHODS = {"of", "fields_from"}
+INTERNAL_METHODS = {"of"}
 MADE_BY_THE_PACKAGE = [ClusterMonitor]  # so their constructors are no promise
 
 

@@ -8,28 +8,28 @@ The controller, the agents and Ray are real. In Spark's place, this process offe
 """
 
 import os
+import queue
 import secrets
 import socket
 import sys
 import time
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
-from zoo_cluster.controller.service import ControllerService
-from zoo_cluster.controller.status import ClusterLabels
+from zoo_cluster.driver.controller_process import ControllerProcess
+from zoo_cluster.driver.discovery import ClusterRecord
 from zoo_cluster.driver.launchers.base import Launcher
-from zoo_cluster.driver.local_handle import LocalHandle
 from zoo_cluster.driver.ray import auth, driver
 from zoo_cluster.node import bundle, versions
 from zoo_cluster.node.linux import procs
 from zoo_cluster.node.ray import options
-from zoo_cluster.wire import network
+from zoo_cluster.wire import RELEASE, network
 from zoo_cluster.wire.allocation import Allocation, Executor
 from zoo_cluster.wire.channel import Channel
-from zoo_cluster.wire.messages.client import GetAttachInfo, GetEvents, Stop
-from zoo_cluster.wire.messages.launcher import AllocationChanged
+from zoo_cluster.wire.messages.client import GetEvents, RayletReady
+from zoo_cluster.wire.messages.launcher import AllocationChanged, ControllerOrders
 from zoo_cluster.wire.messages.task import AgentSpawned, StartAgent, TaskOffer
-from zoo_cluster.wire.settings import Settings
 from zoo_cluster.wire.specs import ClusterSpec
 
 EXECUTOR = Executor("driver", socket.gethostname(), cores=2, gpus=("0",))
@@ -57,6 +57,9 @@ class OwnProcessLauncher(Launcher):
                 node = replace(node, parent=procs.identity(os.getpid()), ip=self._driver_ip)
                 bundle.spawn_agent(bundle.archive(), spec, node, os.environ)
                 channel.send(AgentSpawned())
+
+    def _start_empty_tasks(self, count, shape):
+        raise NotImplementedError("only dynamic allocation needs them")
 
     def _cancel_tasks(self, in_use):
         pass
@@ -118,14 +121,19 @@ def main():
     spec = ClusterSpec("cuda", ["127.0.0.1"], port, secrets.token_hex(32), token=token, ray_version=ray_version)
     if PRELOAD:
         spec = replace(spec, preload=["torch"])
-    launcher = OwnProcessLauncher(spec, network.own_address(socket.gethostname()))
-    service = ControllerService(spec, Settings(), ClusterLabels("cuda"), listener, launcher)
-    handle = LocalHandle(service)
-    service.start()
+    launcher = OwnProcessLauncher(
+        SimpleNamespace(conf={}, dynamic=False), spec, network.own_address(socket.gethostname())
+    )
+    handle = ControllerProcess(ClusterRecord("cuda", os.getpid(), port, spec.secret, RELEASE), launcher)
+    handle.start(ControllerOrders(spec, {}, procs.identity(os.getpid()), {}), {"port": listener})
+    notices = queue.SimpleQueue()
+    handle.subscribe(notices.put)
     try:
         handle.wait_until(lambda progress: progress.state == "RUNNING", 120, "The cluster did not start")
         os.environ.update(options.auth_environment(token))
-        driver.connect(handle.request(GetAttachInfo()).raylet, {})
+        while not isinstance(notice := notices.get(), RayletReady):
+            pass
+        driver.connect(notice.raylet, {})
         if PRELOAD:
             await_preload()
         check_workers()
@@ -134,8 +142,7 @@ def main():
         raise
     finally:
         driver.disconnect()
-        handle.request(Stop("the check is over"))
-        service.join()
+        handle.stop("the check is over")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 Names load on first use, so that importing the package loads neither Ray nor PySpark.
 """
 
-__version__ = "0.2.0"
+from .wire import RELEASE
+
+__version__ = RELEASE
 
 TYPE_CHECKING = False  # importing `typing` would double the start time of every per-worker helper
 if TYPE_CHECKING:

@@ -1,83 +1,198 @@
-"""attach(): joins a cluster that another process runs."""
+"""Joins a cluster that another process owns: with `attach()`, or as the script of `zoo-cluster run`.
 
+An error in such a client never stops the cluster or marks a node as failed. On the driver's host and account it uses
+the driver's raylet. Elsewhere it starts the usual agent for a node without CPUs, from the spec in its connection file,
+so that no secret crosses the network. That node ends with the client's link, and its agent also watches this process.
+"""
+
+import atexit
 import os
+import socket
 import threading
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, ClassVar
 
-from .driver import connect
-from .driver.attach import prepare_to_attach
-from .driver.attached_cluster import AttachedCluster
+from .cluster import Cluster, ClusterCalls
+from .driver import connection_file as files
+from .driver import discovery
 from .driver.discovery import ClusterRecord
-from .driver.ray import driver
-from .storage.location import Storage
-from .storage.lookup import get_storage
-from .view.status import Status
-from .wire import groups, parsers, settings
-from .wire.calls import Request, Result
-from .wire.errors import ClusterError
-from .wire.events import Event
+from .driver.handle import PATIENT_TIMEOUT_S, LastingHandle
+from .driver.ray import auth, driver, shutdown_hook
+from .driver.ray_session import Role
+from .driver.script_init import redirect_init
+from .driver.spark import borrowing
+from .driver.spark.application import Application
+from .driver.spark.classic import SparkApp
+from .node import bundle, executor
+from .node.linux import procs
+from .owner import OwnedCluster
+from .storage import node_environment
+from .wire import network
+from .wire import settings as model
+from .wire.errors import ClusterError, StartupError
 from .wire.messages import client as api
-from .wire.specs import DEFAULT_GROUP
+from .wire.settings import Settings
+from .wire.snapshot import Snapshot
+from .wire.specs import ClusterSpec, NodeSpec
 
+ATTACH_TIMEOUT_S = 120.0
+LEAVE_RAY_TIMEOUT_S = 10.0
+NODE_END_TIMEOUT_S = 5.0
+DETACHED = "This process has detached from the cluster. Call attach() again."
 _lock = threading.RLock()
-_latest: AttachedCluster | None = None
 
 
-class Attachment(dict[str, Any]):
-    """Ray's address info as it was when attach() returned, with the calls that a client has."""
+class AttachedCluster(Cluster):
+    """One attachment, until `detach`, the end of this process, or the cluster's end."""
 
-    def __init__(self, address_info: dict[str, Any], record: ClusterRecord, cluster: AttachedCluster | None) -> None:
-        super().__init__(address_info)
-        self._record = record
+    latest: ClassVar["AttachedCluster | None"] = None
+
+    def __init__(self, record: ClusterRecord, own_node: ClusterSpec | None, init_keywords: Mapping[str, Any]) -> None:
+        """With `own_node`, which comes from a connection file, it brings a node. Otherwise it uses the driver's."""
+        handle = LastingHandle.connect(record, PATIENT_TIMEOUT_S)
+        try:
+            spec = own_node or handle.request(api.GetClientSpec())
+            self._settings = model.from_plain(handle.request(api.GetSettings()))
+        except BaseException:
+            handle.close()
+            raise
+        role = Role.GUEST_WITH_NODE if own_node else Role.GUEST
+        super().__init__(handle, spec, self._settings, role, init_keywords)
+        self._node_id: str | None = None
+        self._node_has_ended = threading.Event()
+        self._release_claim = threading.Lock()
+        self._is_detached = False
+        self._has_seen_the_end = False
+
+    @property
+    def settings(self) -> Settings:
+        with suppress(ClusterError):  # it has ended, and the last ones will do
+            self._settings = model.from_plain(self.handle.request(api.GetSettings()))
+        return self._settings
+
+    def attach(self) -> None:
+        """Returns when this process can use Ray. If it raises, nothing is left."""
+        self.session.start()
+        try:
+            if self.session.has_own_node:
+                self._start_node()
+            self._follow()
+            self.session.prepare()
+            self.wait.until(lambda progress: True, ATTACH_TIMEOUT_S, "This process was not attached")
+            atexit.register(self._at_exit)
+            self.resources.callback(atexit.unregister, self._at_exit)
+        except BaseException:
+            self.detach()
+            raise
+
+    def detach_at_shutdown(self) -> None:
+        self.resources.enter_context(shutdown_hook.calling(self._after_shutdown))
+
+    def detach(self) -> None:
+        """Leaves Ray, and returns when this client's node is gone. It may be called again."""
+        if self._is_detached or not self.is_ours:
+            return
+        self._is_detached = True
+        self.streaming.close()
+        self.session.end(DETACHED)
+        self._release_ray()
+        self.session.join(LEAVE_RAY_TIMEOUT_S)
+        if self._node_id is not None:
+            with suppress(ClusterError):  # the agent also ends with the cluster, and with this process
+                self.handle.request(api.RemoveClientNode())
+                self._node_has_ended.wait(NODE_END_TIMEOUT_S)
+        self.handle.close(DETACHED)
+
+    def snapshot(self) -> Snapshot:
+        """It also answers after the cluster's end, but a process that has detached knows nothing of the cluster."""
+        if self._is_detached and not self._has_seen_the_end:
+            raise ClusterError(DETACHED)
+        return super().snapshot()
+
+    def _holds_the_nodes(self, app: Application) -> bool:
+        return False
+
+    def _start_node(self) -> None:
+        link = self.handle.socket
+        ip = network.own_address(link.getsockname()[0], socket.gethostname())
+        self.own_hosts = [ip]
+        reached = replace(self.spec, driver_hosts=[link.getpeername()[0]])  # an agent calls only one address
+        self._node_id = self.handle.request(api.AddClientNode(socket.gethostname(), self._pid))
+        parent = procs.identity(self._pid)
+        node = NodeSpec(node_id=self._node_id, cores=0, executor_cores=1, on_driver=True, parent=parent, ip=ip)
+        try:
+            bundle.spawn_agent(bundle.archive(), reached, node, executor.environment(reached.keep_env))
+        except OSError as error:
+            raise StartupError(f"This client's node cannot start: {error}") from None
+        # This process cannot open the owner's folder itself, so it finds the storage as a node does.
+        environment = auth.Environment()
+        self.resources.callback(environment.restore)
+        environment.set({name: self.spec.env.get(name) for name in node_environment.NAMES})
+
+    def _after_shutdown(self) -> None:
+        if not self.session.is_on_own_thread:  # which leaves a lost raylet
+            self.detach()
+
+    def _at_exit(self) -> None:
+        if self.is_ours:
+            self.streaming.close()
+            self.session.end(DETACHED, awaits_last_prints=True)
+            self.detach()
+
+    def _release_ray(self) -> None:
+        """Only the calling thread may start a local Ray by accident afterwards. Others get the reason for the end."""
+        if self._release_claim.acquire(blocking=False):
+            self.resources.close()
+            self.session.close()
+
+    def _on_notice(self, notice: api.Notice) -> None:
+        super()._on_notice(notice)
+        match notice:
+            case api.NodeEnded() if notice.node.id == self._node_id:
+                self.session.node_ended()
+                self._node_has_ended.set()
+            case api.ClusterEnded():
+                self._node_has_ended.set()
+                if not self._is_detached:
+                    self._has_seen_the_end = True
+                    self._release_ray()
+
+
+class ScriptCluster(AttachedCluster):
+    """The cluster of `zoo-cluster run`, in its script's process.
+
+    The script was written for a laptop, so it decides when Ray connects: with its own `ray.init()`, or with its first
+    call. It may shut Ray down and connect again. Its Spark application is the command's.
+    """
+
+    current: ClassVar["ScriptCluster | None"] = None
+
+    @classmethod
+    def join(cls) -> None:
+        borrowing.borrow()
+        cluster = cls.current = cls(discovery.find(None), None, {"namespace": None})  # as on a laptop
+        cluster.session.hand_over()
+        cluster.attach()
+        redirect_init(cluster.session, cluster.await_ray)
+
+    def await_ray(self) -> None:
+        self.wait.until(lambda progress: True, self.settings.start_timeout, "Ray was not back")
+
+    def _holds_the_nodes(self, app: Application) -> bool:
+        return isinstance(app, SparkApp)
+
+
+class Attachment(ClusterCalls, dict[str, Any]):
+    """Ray's address info as it was when attach() returned, with the calls that every client has."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster.session.address_info)
         self._cluster = cluster
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
-
-    def status(self) -> Status:
-        """The cluster now. After its end, this says why it has ended."""
-        if self._cluster is None:
-            return Status.of(self._request(api.GetStatus()))
-        return Status.of(self._cluster.snapshot())
-
-    def events(self) -> list[Event]:
-        """What has happened, oldest first: the last 10,000 events."""
-        return self._request(api.GetEvents()).events
-
-    def scale(self, nodes: int | str | tuple[int, int], group: str = DEFAULT_GROUP) -> None:
-        """Change a group's `num_ray_nodes` to N or "MIN:MAX", for every client. It does not wait."""
-        min_nodes, max_nodes = settings.parse_value("num_ray_nodes", nodes)
-        self._request(api.Scale(min_nodes, max_nodes, groups.parse_name(group)))
-
-    def wait_for_nodes(
-        self, n: int | None = None, timeout: float | str | None = None, group: str | None = None
-    ) -> Status:
-        """Wait until at least `n` nodes run, and this process is connected. As `RayContext.wait_for_nodes`."""
-        count = None if n is None else parsers.integer(0)(n)
-        timeout_s = None if timeout is None else parsers.seconds(0)(timeout)
-        name = None if group is None else groups.parse_name(group)
-        if self._cluster is None:
-            raise ClusterError("wait_for_nodes() is not for a cluster of this process, or of zoo_cluster 0.1.0.")
-        self._require_attached()
-        self._cluster.wait.for_nodes(count, timeout_s, name)
-        return self.status()
-
-    @property
-    def storage(self) -> Storage:
-        """Where the cluster keeps checkpoints and results. As `RayContext.storage`."""
-        self._require_attached()
-        return get_storage()
-
-    def _require_attached(self) -> None:
-        if self._cluster and self._cluster.session.end_reason:
-            raise ClusterError(self._cluster.session.end_reason)
-
-    def _request(self, request: Request[Result]) -> Result:
-        self._require_attached()
-        if self._cluster:
-            return self._cluster.handle.request(request)
-        with connect.open_handle(self._record) as handle:
-            return handle.request(request)
 
 
 def attach(
@@ -86,20 +201,22 @@ def attach(
     """Connect this process to a running cluster. Other keywords go to `ray.init`.
 
     `cluster` is the name or id of one of yours whose driver is on this host, needed only among several. From another
-    host or account, give a `connection_file`. Returns Ray's address info, which also has `status()`, `scale()` and
-    `storage`. `ray.shutdown()` detaches, and neither that nor the end of this process stops the cluster.
+    host or account, give a `connection_file`. Returns Ray's address info, which also has the calls of a `RayContext`
+    that watch, steer and move data. `ray.shutdown()` detaches. The cluster goes on, also after this process's end.
     """
-    global _latest
+    keywords = driver.copy_containers(ray_init_kwargs)
     with _lock:
-        if _latest and (_latest.session.end_reason or not driver.is_connected()):
-            _latest.detach()
+        latest = AttachedCluster.latest
+        if latest and (latest.session.end_reason or not driver.is_connected()):
+            latest.detach()
         if driver.is_connected():
             raise ClusterError("Ray is already connected in this process. Call ray.shutdown() first.")
-        record, own_node = connect.locate(cluster, connection_file)
-        is_first_release = record.protocol is None
-        is_ours = own_node is None and record.pid == os.getpid()  # its RayContext has a session already
-        if is_first_release or is_ours:
-            return Attachment(driver.connect(prepare_to_attach(record.id), ray_init_kwargs), record, None)
-        _latest = AttachedCluster(record, own_node, driver.copy_containers(ray_init_kwargs))
-        _latest.attach()
-        return Attachment(_latest.session.address_info, record, _latest)
+        record, own_node = files.locate(cluster, connection_file)
+        for held in (OwnedCluster.latest, ScriptCluster.current):
+            if held and held.is_ours and held.spec.cluster_id == record.id:  # a process has one Ray session
+                held.session.renew(keywords)
+                return Attachment(held)
+        attached = AttachedCluster.latest = AttachedCluster(record, own_node, keywords)
+        attached.attach()
+        attached.detach_at_shutdown()
+        return Attachment(attached)

@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from .context import RayContext
+from .context import RayContext, check_init_arguments, start
 from .controller.core import sizing
 from .driver.cluster_spec import DropInOptions
 from .driver.launchers import executor_jobs
-from .driver.owned_cluster import USUAL_CLIENT_SERVER_PORT
 from .driver.ray import accelerators
 from .driver.spark import app as spark_app
+from .owner import USUAL_CLIENT_SERVER_PORT, OwnedCluster
 from .wire import groups, network, parsers, settings
 from .wire.allocation import Allocation
 from .wire.errors import ClusterError, ConfigError, DoesNotFit, WaitTimeout
@@ -28,7 +28,7 @@ _ASSUMED_MAX_EXECUTORS = 1000  # that autoscaling may reach, under dynamic alloc
 _ALLOCATION_TIMEOUT_S = 300
 _CLIENT_SERVER_NEEDS = ("grpc", "aiohttp")
 _GLOBAL_NAME = "global"
-_active: list[RayContext] = []
+_active: list[OwnedCluster] = []
 
 
 def setup_ray_cluster(
@@ -57,7 +57,7 @@ def setup_ray_cluster(
     Returns the head's address and the `ray://` address. Further keywords are settings of RayContext.
     Where fewer nodes fit, it warns and starts those, unless `strict_mode` is set.
     """
-    if any(context.initialized for context in _active):
+    if any(cluster.is_running for cluster in _active):
         raise ClusterError("A Ray cluster is already set up. Call shutdown_ray_cluster() first.")
     max_nodes = _take_renamed(kwargs, "num_worker_nodes", max_worker_nodes)
     cores = _take_renamed(kwargs, "num_cpus_per_node", num_cpus_worker_node)
@@ -111,11 +111,18 @@ def setup_ray_cluster(
         may_fall_short = allocation.dynamic and has_an_executor_each and nodes.low > 1 and not arguments["autoscale"]
         arguments["num_ray_nodes"] = (1, nodes.high) if may_fall_short else nodes
         context = RayContext(sc, **arguments)
-    context._drop_in = DropInOptions(_can_serve_clients(), True, head_options, worker_options)
-    context.init(driver_cores=num_cpus_head_node or 0, driver_gpus=num_gpus_head_node or 0)
+    drop_in = DropInOptions(
+        client_server=_can_serve_clients(),
+        caps_object_store=True,
+        head_options=head_options,
+        worker_options=worker_options,
+    )
+    head_share = check_init_arguments(num_cpus_head_node or 0, num_gpus_head_node or 0, {})
+    cluster = start(context, replace(head_share, drop_in=drop_in))
     if may_fall_short:
         _await_the_rest(context, nodes)
-    return _hand_over(context)
+    _active[:] = [cluster]
+    return _hand_over(cluster)
 
 
 def setup_global_ray_cluster(*, is_blocking: bool = True, **kwargs: Any) -> tuple[str, str] | None:
@@ -137,12 +144,12 @@ def setup_global_ray_cluster(*, is_blocking: bool = True, **kwargs: Any) -> tupl
     addresses = setup_ray_cluster(**kwargs)
     if not is_blocking:
         return addresses
-    context = _active[-1]
+    cluster = _active[-1]
     try:
-        end = context._require_started().handle.wait_for_end()
-        has_lost_spark = spark_app.is_stopped(context.sc)
+        end = cluster.handle.wait_for_end()
+        has_lost_spark = spark_app.is_stopped(cluster.app.context)
     finally:
-        if context in _active:
+        if cluster in _active:
             shutdown_ray_cluster()
     if end.failed or has_lost_spark:
         raise ClusterError(end.reason)
@@ -164,12 +171,10 @@ def _await_the_rest(context: RayContext, nodes: Range) -> None:
         raise
 
 
-def _hand_over(context: RayContext) -> tuple[str, str]:
+def _hand_over(cluster: OwnedCluster) -> tuple[str, str]:
     """Leaves the Ray session to the user's own `ray.init()`."""
-    _active[:] = [context]
-    cluster = context._require_cluster()
-    cluster.hand_over_ray_session()
-    head_address = str(context.status().address)
+    cluster.session.hand_over()
+    head_address = str(cluster.snapshot().address)
     client_ip, client_port = cluster.await_client_server()
     return head_address, f"ray://{network.join(client_ip, client_port)}"
 
@@ -244,4 +249,4 @@ def shutdown_ray_cluster() -> None:
     """Disconnects this process, and stops the cluster. Nothing of it is left when this returns."""
     if not _active:
         raise ClusterError("No Ray cluster is set up.")
-    _active.pop().stop()
+    _active.pop().stop("shutdown_ray_cluster() was called")

@@ -1,16 +1,22 @@
 """However the application dies, nothing is left. And when it does not die, the cluster lives."""
 
+import json
 import os
 import random
 import signal
 import subprocess
 import sys
+import urllib.request
+from pathlib import Path
 
 import psutil
 import pytest
 import ray
 from support import lab, wait_for, work
 from support.drivers import driver
+
+from zoo_cluster.wire import codec
+from zoo_cluster.wire.snapshot import Snapshot
 
 pytestmark = pytest.mark.slow
 BOTH_MODES = pytest.mark.parametrize("slots", ["share", "reserve"])
@@ -99,6 +105,71 @@ def test_a_sudden_death_leaves_nothing_though_a_forked_child_lives_on(sc, baseli
         baseline.await_nothing_left(but=[child])
         assert lab.is_alive(child)
         child.kill()
+
+
+@pytest.mark.corner
+def test_a_killed_controller_ends_the_owners_calls_and_leaves_nothing(sc, baseline):
+    body = """
+from zoo_cluster import ClusterError
+for call in (lambda: ray.get(ray.remote(lambda: say("up") or time.sleep(600)).remote()), lambda: ctx.scale(1)):
+    try:
+        call()
+    except ClusterError as error:
+        say("raised", error)
+say("state", ctx.status().state, any(event.state == "RUNNING" for event in ctx.events())); input()
+ctx.init()
+say("hosts", *sorted(work.on_every_node(ctx, work.hostname)))
+"""
+    with driver(sc, UP + body, SLOTS="reserve") as program:
+        program.expect("SAY up")
+        lab.controller_of(program.pid).kill()
+        for _ in range(2):
+            assert program.expect("SAY raised", 20) == "The cluster's controller was killed by SIGKILL."
+        assert program.expect("SAY state") == "FAILED True"
+        baseline.await_nothing_left(but=[psutil.Process(program.pid)])
+        program.go_on()
+        assert program.expect("SAY hosts") == "host1 host2"
+        assert program.wait() == 0
+
+
+def test_status_restarts_and_checkpoints_go_on_while_the_user_holds_the_gil(sc, tmp_path):
+    body = f"""
+        import ctypes, ray, zoo_cluster
+        from support import work
+        def save():
+            while not os.path.exists("/tmp/save-now"):
+                time.sleep(0.05)
+            os.unlink("/tmp/save-now")
+            storage = zoo_cluster.get_storage()
+            with storage.filesystem.open_output_stream(storage.path + "/checkpoint") as file:
+                file.write(b"saved")
+        ctx = RayContext(sc, storage={str(tmp_path)!r}, status_port=0)
+        ctx.init()
+        actor = work.actor_on(work.members(ctx)[0])
+        work.count(actor)
+        saved = actor.call.remote(save)
+        say("holds it", ctx.status_url)
+        ctypes.PyDLL(None).getchar()  # a PyDLL's calls keep the GIL
+        ray.get(saved)
+        say("hosts", *sorted(work.on_every_node(ctx, work.hostname)))
+    """
+    with driver(sc, body, PYSPARK_PYTHON=sys.executable) as program:
+        url = program.expect("SAY holds it").replace("/?", "/status.json?")
+        wait_for(lambda: Path(f"/proc/{program.pid}/syscall").read_text().split()[1] == "0x0")  # it reads stdin
+
+        def members():
+            status = codec.from_plain(Snapshot, json.load(urllib.request.urlopen(url)))
+            return [node for node in status.nodes if node.rank is not None]
+
+        head, other = members()
+        lab.daemon(other, "raylet").kill()
+        wait_for(lambda: (members()[1].restarts, members()[1].state) == (1, "RUNNING"))
+        lab.path_on(head.host, "/tmp/save-now").touch()
+        wait_for((tmp_path / "checkpoint").exists)
+        assert (tmp_path / "checkpoint").read_bytes() == b"saved"
+        program.go_on()
+        assert program.expect("SAY hosts") == "host1 host2"
+        assert program.wait() == 0
 
 
 @BOTH_MODES

@@ -31,7 +31,8 @@ with RayContext(sc) as ctx:
 
 def test_garbage_and_silence_on_the_drivers_port_do_no_harm(start):
     ctx, chance = start(), random.Random(8)
-    address, before = ("10.77.0.1", ctx._cluster.spec.driver_port), psutil.Process().num_fds()
+    controller = lab.controller_of(os.getpid())
+    address, before = ("10.77.0.1", ctx._cluster.spec.driver_port), controller.num_fds()
     with ExitStack() as stack:
         for number in range(700):
             link = stack.enter_context(socket.create_connection(address))
@@ -39,7 +40,7 @@ def test_garbage_and_silence_on_the_drivers_port_do_no_harm(start):
                 [b"", b"zoo1", b"GET / HTTP/1.1\r\n\r\n", b"zoo1" + chance.randbytes(500)][number % 4 * (number < 100)]
             )
         ctx.replace(1)
-        assert psutil.Process().num_fds() - before < 700 + 530
+        assert controller.num_fds() - before < 530
     assert len(work.on_every_node(ctx, work.hostname)) == 2
     assert not work.messages(ctx, "error")
 

@@ -18,8 +18,9 @@ import pytest
 from support import ROOT, apps, lab, wait_for
 from support.drivers import Program, driver
 
-from zoo_cluster import Status
 from zoo_cluster.driver import connection_file
+from zoo_cluster.wire import codec
+from zoo_cluster.wire.snapshot import Snapshot
 
 pytestmark = pytest.mark.slow
 long = pytest.mark.long
@@ -55,7 +56,7 @@ def start_flags(name):
 
 
 def status(name="team"):
-    return Status(**Status.fields_from(json.loads(command("status", "--json", "-c", name))))
+    return codec.from_plain(Snapshot, json.loads(command("status", "--json", "-c", name)))
 
 
 def client_nodes():
@@ -208,6 +209,42 @@ def test_clients_elsewhere_bring_a_node_that_goes_with_them(team):
     assert "RECOVERING" not in command("events")
 
 
+def test_a_colleague_elsewhere_has_the_owners_calls_with_a_spark_and_files_of_their_own(team):
+    body = f"""
+        import socket, tempfile
+        from pyspark.sql import SparkSession
+        info = {team.join}
+        spark = SparkSession.builder.master("local[2]").config(map={apps.COMMON!r}).getOrCreate()
+        ds = info.from_spark(spark.range(6, numPartitions=2))
+        say("back", sorted(row.id for row in info.to_spark(ds).collect()))
+        doubled = info.map_batches(spark.range(3), lambda batch: {{"id": batch["id"] * 2}}, schema="id long")
+        say("mapped", sorted(row.id for row in doubled.collect()))
+        with tempfile.TemporaryDirectory() as own:
+            ds.write_parquet(own)
+            say("own files", spark.read.parquet(own).count(), ray.data.read_parquet(own).count())
+
+        @ray.remote(num_cpus=0.1)
+        def greet():
+            with socket.create_server(("127.0.0.1", 8765)) as server:
+                server.accept()[0].sendall(b"hello")
+        greeted, (host, port) = greet.remote(), info.forward(8765).split(":")
+        while not (answer := socket.create_connection((host, int(port))).recv(5)):
+            time.sleep(0.1)
+        say("reached", answer, "raylet.out" in info.logs(0).files, os.getpid())
+        input()
+    """
+    spare = next(host for host in lab.HOSTS if host not in status().membership.hosts)
+    with client(body, spare, env=os.environ | {"PYSPARK_PYTHON": sys.executable}) as colleague:
+        assert colleague.expect("SAY back") == "[0, 1, 2, 3, 4, 5]"
+        assert colleague.expect("SAY mapped") == "[0, 2, 4]"
+        assert colleague.expect("SAY own files") == "6 6"
+        *answers, pid = colleague.expect("SAY reached").split()
+        assert answers == ["b'hello'", "True"]
+        assert lab.stored_blocks()
+        lab.process(spare, pid).kill()
+        wait_for(lambda: not lab.stored_blocks() and not client_nodes(), 20)
+
+
 @long
 def test_a_client_elsewhere_scales_runs_ray_data_and_has_its_raylet_restarted(team):
     body = f"""
@@ -343,9 +380,9 @@ def test_clients_outlive_a_lost_head_and_get_an_error_when_the_cluster_is_killed
             each.expect("SAY waiting")
         team.process.kill()
         for each in clients:
-            assert "its driver has died" in each.expect("SAY raised", 15)
+            assert "driver has died" in each.expect("SAY raised", 15)
             assert each.expect("SAY state", 15) == "FAILED"
-            assert "its driver has died" in each.expect("SAY later", 15)
+            assert "driver has died" in each.expect("SAY later", 15)
         alive = [psutil.Process(each.pid) for each in clients]
         team.before.await_nothing_left(but=[*alive, *alive[1].children()])
         for each in clients:

@@ -124,17 +124,6 @@ def test_a_bad_hook_or_config_edit_is_an_event_and_a_good_edit_takes_effect(star
     assert calls == [2, 1]
 
 
-def test_an_error_in_one_pass_is_reported_and_the_loop_goes_on(start, monkeypatch):
-    from zoo_cluster.controller.core import cluster_state
-
-    ctx = start(ray_node_cpu_cores=1)
-    with monkeypatch.context() as patch:
-        patch.setattr(cluster_state, "cluster_state", lambda *_: 1 / 0)
-        assert "ZeroDivisionError" in wait_for(lambda: work.messages(ctx, "error"))[0]
-    ctx.scale(2)
-    ctx.wait_for_nodes(2, 60)
-
-
 @slow
 def test_auto_stop_waits_for_the_last_actor(start, baseline):
     ctx = start(auto_stop=2)

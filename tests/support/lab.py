@@ -78,6 +78,10 @@ def daemon(node, name):
     return next(each for each in tree(node) if name_of(each) == name)
 
 
+def controller_of(owner_pid):
+    return next(each for each in psutil.Process(owner_pid).children() if "zoo_cluster-controller" in each.cmdline()[-1])
+
+
 def name_of(each):
     with suppress(psutil.Error):
         return each.name()

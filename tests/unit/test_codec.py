@@ -16,8 +16,6 @@ from zoo_cluster.wire import codec
 from zoo_cluster.wire.calls import Call, Reply, Request
 from zoo_cluster.wire.codec import Message, ProtocolError
 from zoo_cluster.wire.errors import ClusterError, ConfigError
-from zoo_cluster.wire.events import EventKind
-from zoo_cluster.wire.messages.agent import AgentEvent
 from zoo_cluster.wire.messages.client import ClientRequest, GetLogs, Pause, Scale
 
 ROUNDS = 40
@@ -83,20 +81,6 @@ def over_the_wire(plain):
     return json.loads(json.dumps(plain))
 
 
-def add_unknown_fields(value, plain):
-    """Gives the plain form of every dataclass in `value` a field from a later release."""
-    if dataclasses.is_dataclass(value):
-        for name, item in plain.items():
-            add_unknown_fields(getattr(value, name), item)
-        plain["from_a_later_release"] = {"anything": [1]}
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            add_unknown_fields(item, plain[key])
-    elif isinstance(value, (list, tuple)):
-        for item, plain_item in zip(value, plain, strict=True):
-            add_unknown_fields(item, plain_item)
-
-
 def damage(plain, chance):
     """Replaces or removes one value, at any depth."""
     key = chance.choice(list(plain) if isinstance(plain, dict) else range(len(plain)))
@@ -132,24 +116,16 @@ def test_a_result_arrives_as_it_was_sent(request_type):
 
 
 @each_message
-def test_unknown_fields_are_ignored(message_type):
-    for message in samples(message_type):
-        encoded = over_the_wire(codec.encode(message))
-        add_unknown_fields(message, encoded["fields"])
-        assert codec.decode(message_type, {**encoded, "trace": 1}) == message
-
-
-@each_message
-def test_unknown_messages_and_versions_are_refused(message_type):
+def test_unknown_messages_and_other_releases_are_refused(message_type):
     encoded = codec.encode(samples(message_type)[0])
     other_type = Scale if message_type is Pause else Pause
-    with pytest.raises(ProtocolError, match=f"does not know the message '{message_type.__name__}'"):
+    with pytest.raises(ProtocolError, match=f"'{message_type.__name__}' is not expected"):
         codec.decode(other_type, encoded)
-    with pytest.raises(ProtocolError, match="does not know the message 'Later'"):
+    with pytest.raises(ProtocolError, match="'Later' is not expected"):
         codec.decode(message_type, {**encoded, "type": "Later"})
-    for version in (codec.VERSION + 1, str(codec.VERSION), None):
-        with pytest.raises(ProtocolError, match=f"speaks version {codec.VERSION}"):
-            codec.decode(message_type, {**encoded, "version": version})
+    for release in ("0.1.0", None):
+        with pytest.raises(ProtocolError, match="another release"):
+            codec.decode(message_type, {**encoded, "release": release})
 
 
 @each_message
@@ -185,12 +161,6 @@ def test_a_value_of_another_type_is_refused_and_not_shown(message, changes):
     with pytest.raises(ProtocolError, match=f"a malformed {type(message).__name__}") as refusal:
         codec.decode(ClientRequest, encoded)
     assert "hunter2" not in str(refusal.value)
-
-
-def test_a_word_from_a_later_release_is_kept():
-    encoded = codec.encode(AgentEvent(EventKind.WARNING, "text"))
-    encoded["fields"]["kind"] = "later"
-    assert str(codec.decode(AgentEvent, encoded).kind) == "later"
 
 
 def test_an_unknown_request_still_has_an_id_to_be_refused_by():

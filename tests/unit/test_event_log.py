@@ -5,6 +5,7 @@ from support import wait_for
 
 from zoo_cluster import EventKind, NodeState
 from zoo_cluster.controller import event_log, log_folder, node_log_cache, outlet
+from zoo_cluster.wire.events import MAX_KEPT_EVENTS
 from zoo_cluster.wire.views import NodeView
 
 
@@ -17,11 +18,11 @@ def started_folder(path):
 def test_the_event_log_is_bounded_and_keeps_secrets_out(tmp_path, monkeypatch):
     monkeypatch.setattr(log_folder, "MAX_EVENTS_FILE_BYTES", 10_000)
     folder = started_folder(tmp_path)
-    log = event_log.EventLog(folder, ["top-secret"], verbose=False)
-    for _ in range(event_log.MAX_EVENTS + 50):
+    log = event_log.EventLog(folder, ["top-secret"])
+    for _ in range(MAX_KEPT_EVENTS + 50):
         log.record(EventKind.SCALE, "the token is top-secret")
     folder.close()
-    assert len(log.since(0)) == event_log.MAX_EVENTS
+    assert len(log.since(0)) == MAX_KEPT_EVENTS
     assert len(log.since(log.count - 3)) == 3
     text = "".join(path.read_text() for path in tmp_path.iterdir())
     assert 10_000 < len(text) < 21_000
@@ -31,7 +32,7 @@ def test_the_event_log_is_bounded_and_keeps_secrets_out(tmp_path, monkeypatch):
 def test_a_full_disk_is_one_event(tmp_path):
     os.symlink("/dev/full", tmp_path / "events.jsonl")
     folder = started_folder(tmp_path)
-    log = event_log.EventLog(folder, [], verbose=False)
+    log = event_log.EventLog(folder, [])
     for _ in range(3):
         log.record(EventKind.SCALE, "x")
         wait_for(lambda: folder.first_error)

@@ -249,5 +249,5 @@ def test_every_view_shows_the_groups():
     assert ["gpu", "2", "2", "2", "2", "2", "1"] in [line.split() for line in text.status_text(snapshot).splitlines()]
     assert text.status_text(snapshot).count("worker  gpu") == card.card(snapshot).count("<td>worker</td><td>gpu") == 2
     assert 'zoo_cluster_group_running_nodes{cluster="",group="gpu"} 2.0' in metrics.metrics(snapshot)
-    assert snapshot.fields_from(snapshot.to_dict())["groups"] == snapshot.groups
+    assert snapshot.to_dict()["groups"] == [vars(group) for group in snapshot.groups]
     assert "GROUP" not in text.status_text(running().query.snapshot(str))

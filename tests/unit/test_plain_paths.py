@@ -6,19 +6,20 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 import pyarrow.fs
 import pytest
+from support.controller import file_server
 
 from zoo_cluster import ConfigError
 from zoo_cluster.storage import disks, node_environment, plain_paths, program
 from zoo_cluster.storage.filesystem import LocalOrServed
+from zoo_cluster.storage.lookup import ClusterStorage
 from zoo_cluster.storage.remote_folder import RemoteFolder
 from zoo_cluster.storage.route import Route
-from zoo_cluster.storage.service import StorageService
 from zoo_cluster.wire.messages.storage import CreateDir, DeleteDir, DeleteFile, Grant, ListDir, Move, Stat
 
 open_port = partial(socket.create_server, ("127.0.0.1", 0))
@@ -32,9 +33,7 @@ def join(tmp_path, monkeypatch):
 
         def join(in_cluster=False):
             undo.close()
-            service = undo.enter_context(closing(StorageService("storage", in_cluster)))
-            variables = service.listen(open_port, ["127.0.0.1"], os.urandom(8).hex())
-            service.start()
+            variables = undo.enter_context(file_server("storage", in_cluster))
             program.join(variables, undo)
             return RemoteFolder(node_environment.read_endpoint(variables))
 
@@ -151,10 +150,10 @@ def test_a_folder_that_yarn_deletes_is_refused_at_once_but_may_be_read(join, dat
     with pytest.raises(PermissionError, match="deleted with the Spark application"):
         node.run(CreateDir(f"{tmp_path}/storage", recursive=True))
     with pytest.raises(ConfigError, match="deleted with the Spark application"):
-        StorageService("storage", driver_is_in_cluster=True).open(nodes_are_up=False)
+        ClusterStorage(f"{tmp_path}/storage", driver_is_in_cluster=True).open(nodes_are_up=False)
     assert os.listdir() == ["data"]
     assert plain_paths.for_data("data", writable=False)[1] is not None
-    StorageService(f"file://{tmp_path}", driver_is_in_cluster=True).open(nodes_are_up=False)
+    ClusterStorage(f"file://{tmp_path}", driver_is_in_cluster=True).open(nodes_are_up=False)
 
 
 def test_in_a_drivers_pod_only_a_mounted_volume_lasts(monkeypatch):

@@ -159,7 +159,7 @@ def test_a_session_that_was_handed_over_only_advertises_the_next_head(world):
 
 def test_after_the_end_calls_tell_why_unless_the_user_has_connected_elsewhere(world):
     world.connected(1).session.spare_current_thread()
-    world.session.cluster_stopping("it was idle", failed=False)
+    world.session.end("The cluster has stopped: it was idle.", awaits_last_prints=True)
     wait_for(lambda: "release" in world.steps)
     assert world.spared_thread == threading.get_ident()
     assert not world.session.await_generation(2, 600)

@@ -15,7 +15,8 @@ from zoo_cluster import Event, EventKind, RayContext, Status
 from zoo_cluster.controller.metrics import metrics
 from zoo_cluster.driver import discovery
 from zoo_cluster.node.linux import node_dir, procs
-from zoo_cluster.wire import properties
+from zoo_cluster.wire import codec, properties
+from zoo_cluster.wire.snapshot import Snapshot
 
 RELEASES = sorted((ROOT / "tests/released").iterdir())
 
@@ -47,7 +48,7 @@ def load(path):
 
 
 def released_status(release):
-    return Status(**Status.fields_from(load(release / "status.json")))
+    return Status.of(codec.from_plain(Snapshot, load(release / "status.json")))
 
 
 def leaves(value, path=()):

@@ -1,4 +1,4 @@
-"""The controller's service and both kinds of handle, over real sockets. Spark, Ray and the agents are simulated."""
+"""The controller in its own process, with its owner's handle and others'. Spark, Ray and the agents are simulated."""
 
 import json
 import logging
@@ -7,23 +7,21 @@ import queue
 import socket
 import threading
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+import psutil
 import pytest
 from support import wait_for
+from support.controller import record_of, start_controller
 from support.crowd import Crowd, CrowdLauncher
 
 from zoo_cluster import ClusterError, ConfigError, EventKind
 from zoo_cluster.cli import remote as commands
-from zoo_cluster.controller.service import ControllerService
-from zoo_cluster.controller.status import ClusterLabels
-from zoo_cluster.driver.discovery import ClusterRecord
-from zoo_cluster.driver.local_handle import LocalHandle
-from zoo_cluster.driver.remote_handle import RemoteHandle
+from zoo_cluster.driver import controller_process
+from zoo_cluster.driver.handle import ClusterHandle
 from zoo_cluster.wire import codec
-from zoo_cluster.wire import settings as model
-from zoo_cluster.wire.calls import Request
+from zoo_cluster.wire.calls import Call, Reply, Request
 from zoo_cluster.wire.channel import Channel
 from zoo_cluster.wire.errors import ClusterGone
 from zoo_cluster.wire.messages import client as api
@@ -37,30 +35,29 @@ class Simulated:
     def __init__(self, log_folder=None, node_dir=None, **settings):
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
-        self.record = ClusterRecord("abc", os.getpid(), port, SECRET, codec.VERSION)
+        spec = ClusterSpec("abc", ["127.0.0.1"], port, SECRET)
+        self.record = record_of(spec)
         self.crowd = Crowd(port, SECRET, node_dir)
         self.crowd_thread = threading.Thread(target=self.crowd.run, daemon=True)
-        self.service = ControllerService(
-            ClusterSpec("abc", ["127.0.0.1"], port, SECRET),
-            model.merge(model.from_arguments(settings)),
-            ClusterLabels("abc"),
-            listener,
-            CrowdLauncher(3, self.tell_crowd),
-            log_folder,
-        )
-        self.handle = LocalHandle(self.service)
+        self.crowd_thread.start()
+        self.handle = start_controller(spec, listener, CrowdLauncher(3, self.tell_crowd), log_folder, **settings)
+        (self.process,) = [
+            each for each in psutil.Process().children() if "zoo_cluster-controller abc" in each.cmdline()
+        ]
+        self.expected_errors = 0
 
     def tell_crowd(self, method, argument):
         self.crowd.loop.post(partial(getattr(self.crowd, method), argument))
 
     def start(self):
-        self.crowd_thread.start()
-        self.service.start()
         self.handle.wait_until(lambda progress: progress.state == "RUNNING", 30, "It did not start")
         return self
 
     def node(self, rank):
         return next(node for node in self.handle.request(api.ListNodes()) if node.rank == rank)
+
+    def errors(self):
+        return [event.message for event in self.handle.request(api.GetEvents()).events if event.kind == "error"]
 
     def heal_a_raylet(self, rank):
         node = self.node(rank)
@@ -68,8 +65,7 @@ class Simulated:
         wait_for(lambda: self.node(rank).epoch == node.epoch + 1 and self.node(rank).state == "RUNNING")
 
     def stop(self):
-        self.handle.request(api.Stop("the test is over"))
-        self.service.join(30)
+        self.handle.stop("the test is over")
         self.crowd.is_running = False
         self.crowd_thread.join()
 
@@ -85,17 +81,17 @@ def start():
     yield start
     for cluster in started:
         cluster.stop()
-        assert not [event for event in cluster.handle.request(api.GetEvents()).events if event.kind == "error"]
+        assert len(cluster.errors()) == cluster.expected_errors, cluster.errors()
 
 
-@pytest.fixture(params=["in process", "over TCP"])
+@pytest.fixture(params=["as the owner", "over TCP"])
 def connect(request):
     opened = []
 
     def connect(cluster):
-        if request.param == "in process":
-            return LocalHandle(cluster.service)
-        opened.append(RemoteHandle(cluster.record))
+        if request.param == "as the owner":
+            return cluster.handle
+        opened.append(ClusterHandle.connect(cluster.record))
         return opened[-1]
 
     yield connect
@@ -135,7 +131,7 @@ def test_an_unknown_request_is_refused_and_the_next_one_is_answered(start, conne
         pass
 
     handle = connect(start())
-    with pytest.raises(ClusterError, match="does not know the message 'Teleport'"):
+    with pytest.raises(ClusterError, match="'Teleport' is not expected"):
         handle.request(Teleport())
     with pytest.raises(ClusterError, match="lease_ttl cannot change"):
         handle.request(api.ChangeSettings({"lease_ttl": 5}))
@@ -155,7 +151,7 @@ def test_a_subscriber_follows_the_raylet_and_hears_of_the_end(start, connect):
 
 def test_the_holds_of_a_remote_client_go_with_it(start):
     cluster = start()
-    with RemoteHandle(cluster.record) as remote:
+    with ClusterHandle.connect(cluster.record) as remote:
         remote.request(api.SetHold(Hold("rows", HoldKind.WORK, (cluster.node(2).id,), stop_grace_s=600)))
         cluster.handle.request(api.Stop("enough"))
         assert len(cluster.handle.request(api.ListNodes())) == 4
@@ -165,7 +161,7 @@ def test_the_holds_of_a_remote_client_go_with_it(start):
 def test_after_the_end_queries_are_answered_and_commands_say_why_not(start):
     cluster = start()
     cluster.heal_a_raylet(1)
-    with RemoteHandle(cluster.record) as remote:
+    with ClusterHandle.connect(cluster.record) as remote:
         cluster.stop()
         with pytest.raises(ClusterGone):
             remote.progress()
@@ -177,17 +173,60 @@ def test_after_the_end_queries_are_answered_and_commands_say_why_not(start):
         handle.request(api.Scale(1, 1))
 
 
-def test_queries_after_the_end_do_not_pile_up_on_the_closed_loop(start):
+def test_the_owner_of_a_killed_controller_is_told_and_keeps_the_events(start):
     cluster = start()
+    next_of = notices_of(cluster.handle)
+    cluster.process.kill()
+    assert next_of(api.ClusterEnded) == api.ClusterEnded("The cluster's controller was killed by SIGKILL.", failed=True)
+    assert not cluster.process.is_running(), "nor is it a zombie"
+    assert cluster.handle.request(api.GetStatus()).state == "FAILED"
+    assert "RUNNING" in [event.state for event in cluster.handle.request(api.GetEvents()).events]
+    with pytest.raises(ClusterError, match="controller was killed"):
+        cluster.handle.request(api.Scale(1, 1))
+    cluster.expected_errors = 1
+
+
+def test_a_controller_that_gets_sigterm_stops_in_order(start):
+    cluster = start()
+    next_of = notices_of(cluster.handle)
+    cluster.process.terminate()
+    assert next_of(api.ClusterEnded) == api.ClusterEnded("its controller got SIGTERM", failed=False)
+
+
+def test_a_stop_ends_a_suspended_controller(start, monkeypatch):
+    cluster = start()
+    monkeypatch.setattr(cluster.handle, "_timeout_s", 0.3)
+    cluster.process.suspend()
     cluster.stop()
-    backlog = cluster.service._loop._posted.qsize()
-    cluster.handle.progress()
-    assert cluster.service._loop._posted.qsize() == backlog
+    assert (cluster.handle.progress().state, cluster.process.is_running()) == ("STOPPED", False)
+
+
+def test_a_controller_takes_the_cluster_down_when_its_owners_link_ends(start):
+    cluster = start()
+    with ClusterHandle.connect(cluster.record) as guest:
+        next_of = notices_of(guest)
+        cluster.handle.close()
+        assert next_of(api.ClusterEnded) == api.ClusterEnded("The cluster's driver has died.", failed=True)
+
+
+def test_an_error_in_one_pass_is_reported_and_the_loop_goes_on(start, monkeypatch):
+    faulty = """
+from zoo_cluster.controller.core.core import Core
+def run_pass(core, plain=Core.run_pass):
+    Core.run_pass = plain
+    1 / 0
+Core.run_pass = run_pass
+main()
+"""
+    monkeypatch.setattr(controller_process, "START", controller_process.START.removesuffix(";main()") + faulty)
+    cluster = start()
+    assert "ZeroDivisionError" in cluster.errors()[0]
+    cluster.expected_errors = 1
 
 
 def test_the_stop_command_says_at_once_that_a_cluster_has_just_ended(start, monkeypatch):
     cluster = start()
-    handle = RemoteHandle(cluster.record)
+    handle = ClusterHandle.connect(cluster.record)
     cluster.stop()
     handle.close()
     monkeypatch.setattr(commands, "_connect", lambda options: handle)
@@ -196,29 +235,32 @@ def test_the_stop_command_says_at_once_that_a_cluster_has_just_ended(start, monk
         commands.stop(None)
 
 
-def test_a_service_that_never_started_can_be_ended():
-    cluster = Simulated()
-    cluster.service.cancel_start("interrupted")
-    cluster.service.start()
-    cluster.service.join(30)
-    assert (cluster.handle.progress().state, cluster.handle.request(api.ListNodes())) == ("STOPPED", [])
-    with pytest.raises(ClusterGone):
-        RemoteHandle(cluster.record)
+def test_a_controller_that_never_started_can_be_stopped():
+    record = record_of(ClusterSpec("abc", ["127.0.0.1"], 1, SECRET))
+    handle = controller_process.ControllerProcess(record, CrowdLauncher(0, None))
+    handle.stop("interrupted")
+    assert (handle.progress().state, handle.request(api.ListNodes())) == ("STOPPED", [])
 
 
 def test_a_controller_that_does_not_answer_is_an_error_and_no_hang():
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        record = ClusterRecord("abc", 7, silent.getsockname()[1], SECRET, codec.VERSION)
-        with RemoteHandle(record, timeout_s=0.2) as handle, pytest.raises(ClusterError, match=r"\(pid 7\) paused"):
+        record = record_of(ClusterSpec("abc", ["127.0.0.1"], silent.getsockname()[1], SECRET))
+        with (
+            ClusterHandle.connect(record, timeout_s=0.2) as handle,
+            pytest.raises(ClusterError, match="Is it suspended"),
+        ):
             handle.progress()
 
 
-def test_the_first_releases_command_line_is_told_why_it_gets_no_answer(start):
+def test_another_release_is_refused_at_both_ends(start):
     record = start().record
+    with pytest.raises(ClusterError, match="runs another release"):
+        ClusterHandle.connect(replace(record, release=None))
     with closing(Channel.connect(["127.0.0.1"], record.port, SECRET, 10, handshake=10)) as channel:
-        channel.wire.send({"type": "call", "what": "status"})
+        channel.wire.send({**codec.encode(Call.of(0, api.Stop("from another release"))), "release": "0.1.0"})
         channel.flush()
-        assert "Another release" in wait_for(channel.read)[0]["error"]
+        with pytest.raises(ConnectionError):
+            channel.receive(Reply, 10)
 
 
 def test_a_blocked_log_handler_stops_neither_healing_nor_status_nor_stop(start):

@@ -11,8 +11,7 @@ import pytest
 from support import ROOT
 
 from zoo_cluster import ConfigError, StartupError, cli
-from zoo_cluster.controller import names
-from zoo_cluster.driver import connection_file, discovery
+from zoo_cluster.driver import connection_file, discovery, names
 from zoo_cluster.node.ray import gcs, helper_actors
 from zoo_cluster.wire import settings
 from zoo_cluster.wire.specs import ClusterSpec

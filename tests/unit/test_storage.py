@@ -11,7 +11,7 @@ import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,12 +22,13 @@ import pyarrow.parquet
 import pytest
 from pyarrow.fs import FileSelector, FileType
 from support import need, wait_for
+from support.controller import file_server
 
 from zoo_cluster import ClusterError, ConfigError, get_storage
 from zoo_cluster.storage import filesystem, location, node_environment
+from zoo_cluster.storage.lookup import ClusterStorage
 from zoo_cluster.storage.remote_folder import RemoteFolder
 from zoo_cluster.storage.route import Route
-from zoo_cluster.storage.service import StorageService
 from zoo_cluster.storage.staged_file import HIDDEN_PREFIX
 from zoo_cluster.wire import settings
 
@@ -42,16 +43,16 @@ def root(tmp_path):
 
 @pytest.fixture
 def service(root):
-    with closing(StorageService(str(root), driver_is_in_cluster=False)) as service:
-        service.open(nodes_are_up=False)
-        yield service
+    ClusterStorage(str(root)).open(nodes_are_up=False)
+    with ExitStack() as running:
+        running.variables = running.enter_context(file_server(str(root)))
+        yield running
 
 
 @pytest.fixture
 def sharing_node_fs(service, monkeypatch):
-    for name, value in service.listen(open_port, ["127.0.0.1"], "the secret").items():
+    for name, value in service.variables.items():
         monkeypatch.setenv(name, value)
-    service.start()
     return get_storage().filesystem
 
 
@@ -391,11 +392,9 @@ def test_a_node_never_falls_back_to_its_own_disk(driver_fs, monkeypatch):
 
 def test_the_default_folder_is_made_only_at_first_use(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    with closing(StorageService(None, driver_is_in_cluster=False)) as service:
-        service.listen(open_port, ["127.0.0.1"], "the secret")
-        service.start()
+    with file_server(None) as variables:
         assert list(tmp_path.iterdir()) == []
-        storage = service.open(nodes_are_up=False)
+        storage = ClusterStorage(variables[node_environment.LOCATION]).open(nodes_are_up=False)
     assert dict(storage) == {"storage_path": f"{tmp_path}/ray_results", "storage_filesystem": storage.filesystem}
     assert Path(storage.path).is_dir()
 
@@ -403,7 +402,7 @@ def test_the_default_folder_is_made_only_at_first_use(tmp_path, monkeypatch):
 def test_a_wrong_setting_is_named_without_its_secrets(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ConfigError, match="storage: the driver cannot write to"):
-        StorageService(f"{tmp_path}/file/results", driver_is_in_cluster=False).open(nodes_are_up=False)
+        ClusterStorage(f"{tmp_path}/file/results").open(nodes_are_up=False)
     with pytest.raises(ConfigError, match="cannot open nosuch://bucket/path") as unknown:
         location.open_storage("nosuch://bucket/path?signature=hunter2")
     with pytest.raises(ConfigError, match="storage: a URI may not hold a password") as refused:

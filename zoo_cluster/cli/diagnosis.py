@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from ..cluster import listen_for
 from ..controller.core import sizing
-from ..driver.cluster_spec import build_cluster_spec, open_driver_port
+from ..driver.cluster_spec import build_cluster_spec
 from ..driver.driver_checks import container_advice
 from ..driver.launchers import executor_jobs
 from ..driver.spark.application import Application
@@ -66,7 +67,7 @@ def _node_shape(allocation: Allocation, settings: Settings) -> Shape:
 
 def _examine_executors(app: Application, settings: Settings, ray_version: str, shape: Shape) -> list[Finding]:
     cluster = build_cluster_spec(settings, app, ray_version, None)
-    with open_driver_port(app, cluster) as listener:
+    with listen_for(cluster, cluster.driver_hosts) as listener:
         cluster = replace(cluster, driver_port=listener.getsockname()[1])
         server = ThreadedServer(listener, partial(_answer_probe, cluster.secret), "zoo_cluster-doctor")
         with closing(server):

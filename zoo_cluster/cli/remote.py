@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..driver import discovery, finished_run
-from ..driver.connect import locate, open_handle
+from ..driver.connection_file import locate
 from ..driver.discovery import ClusterRecord
-from ..driver.remote_handle import RemoteHandle
+from ..driver.handle import ClusterHandle
 from ..node.linux import node_dir
 from ..view.status import Status
 from ..view.text import printable, table
@@ -125,9 +125,9 @@ def sweep(options: Namespace) -> None:
     print(f"Removed {len(swept.processes)} processes and {len(swept.folders)} folders of dead clusters.")
 
 
-def _connect(options: Namespace) -> RemoteHandle:
+def _connect(options: Namespace) -> ClusterHandle:
     record, _ = locate(options.cluster, options.connection_file)
-    return open_handle(record)
+    return ClusterHandle.connect(record)
 
 
 def _find_run(options: Namespace) -> Path:
@@ -153,7 +153,7 @@ def _describe(record: ClusterRecord) -> dict[str, Any]:
     row = {"id": record.id, "pid": record.pid, "state": "NO ANSWER", "nodes": None, "uptime": None}
     row |= {"cluster_name": record.name, "name": ""}  # the second is the application's
     try:
-        with open_handle(record, LIST_TIMEOUT_S) as handle:
+        with ClusterHandle.connect(record, LIST_TIMEOUT_S) as handle:
             snapshot = handle.request(api.GetStatus())
     except ClusterGone:
         raise
@@ -169,7 +169,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
     return ["-" if value is None else str(value) for value in row.values()]
 
 
-def _watch_for_end(handle: RemoteHandle) -> "queue.SimpleQueue[api.ClusterEnded]":
+def _watch_for_end(handle: ClusterHandle) -> "queue.SimpleQueue[api.ClusterEnded]":
     endings: queue.SimpleQueue[api.ClusterEnded] = queue.SimpleQueue()
 
     def listen(notice: api.Notice) -> None:
@@ -180,7 +180,7 @@ def _watch_for_end(handle: RemoteHandle) -> "queue.SimpleQueue[api.ClusterEnded]
     return endings
 
 
-def _show(handle: RemoteHandle, show: Callable[[], None], *, repeat: bool) -> None:
+def _show(handle: ClusterHandle, show: Callable[[], None], *, repeat: bool) -> None:
     """Calls `show`, and with `repeat` again every second until the cluster ends."""
     if not repeat:
         show()

@@ -10,12 +10,13 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ..context import RayContext
 from ..driver import exit_hooks
-from ..driver.owned_cluster import OwnedCluster
 from ..driver.progress import say
+from ..driver.spark import borrowing
+from ..owner import OwnedCluster, serving_others
 from ..wire import parsers
 from ..wire.errors import ConfigError, WaitTimeout
+from ..wire.settings import from_arguments
 from ..wire.snapshot import Snapshot
 from ..wire.views import Progress
 from .launching import settings_in, spark
@@ -27,16 +28,14 @@ MAX_VARIABLE_CHARS = 100_000  # Linux limits one environment variable to 128 KiB
 
 
 def run(options: Namespace) -> int:
-    settings = settings_in(options)
+    settings = from_arguments(settings_in(options))
     wait_for_max_s = parsers.seconds(0)(options.wait_for_max)
     stop_timeout_s = parsers.seconds(0)(options.stop_timeout)
     if not os.path.isfile(options.script):
         raise ConfigError(f"there is no script {options.script}")
     if options.restarts is not None and options.restarts < 0:
         raise ConfigError("--restarts cannot be negative")
-    with spark(options, os.path.basename(options.script)) as context, RayContext(context, **settings) as ctx:
-        cluster = ctx._require_cluster()
-        cluster.hand_over_ray_session()
+    with spark(options, os.path.basename(options.script)) as context, serving_others(context, settings) as cluster:
         return _run_until_done(cluster, options, wait_for_max_s, stop_timeout_s)
 
 
@@ -44,6 +43,9 @@ def _run_until_done(cluster: OwnedCluster, options: Namespace, wait_for_max_s: f
     run_number = 0
     failures = 0
     while True:
+        if run_number:
+            cluster.require_running()
+            borrowing.take_back(cluster.app.context)
         _await_max_nodes(cluster, wait_for_max_s)
         status = _run_once(cluster, options, run_number, stop_timeout_s)
         run_number += 1
@@ -73,7 +75,8 @@ def _run_once(cluster: OwnedCluster, options: Namespace, run_number: int, stop_t
     package_parent = Path(__file__).parents[2]
     command = [sys.executable, "-c", _START, str(package_parent), str(os.getpid()), str(stop_timeout_s)]
     command += [options.script, *options.arguments]
-    script = subprocess.Popen(command, env=os.environ | _script_environment(snapshot, run_number))
+    variables = _script_environment(snapshot, run_number) | borrowing.lend(cluster.app.context)
+    script = subprocess.Popen(command, env=os.environ | variables)
     stop_script = partial(_stop_script, script)
     exit_hooks.add(stop_script)  # ahead of the cluster's stop, so that the script can still use Ray to save
     try:

@@ -6,8 +6,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from ..driver.attach import prepare_to_attach
-from ..driver.ray import driver as ray_driver
+from ..attachment import ScriptCluster
 from ..node.linux import procs
 
 ORPHAN_STOP_TIMEOUT_S = 1.0  # once `zoo-cluster run` itself has died
@@ -24,7 +23,7 @@ def main(command_pid: str, stop_timeout_s: str, *argv: str) -> None:
     if script_pid:
         _supervise(script_pid, int(command_pid), float(stop_timeout_s))
     procs.signal_on_parent_death(supervisor_pid)
-    ray_driver.redirect_init(prepare_to_attach(None))
+    ScriptCluster.join()
     script_path = argv[0]
     sys.argv = list(argv)
     sys.path[0] = os.path.dirname(os.path.realpath(script_path))

@@ -4,8 +4,9 @@ import os
 import shlex
 from argparse import Namespace
 
-from ..driver import connect, discovery
 from ..driver import connection_file as files
+from ..driver import discovery
+from ..driver.handle import ClusterHandle
 from ..node.ray import addressing
 from ..node.ray import options as ray_options
 from ..view.text import printable
@@ -16,9 +17,9 @@ from ..wire.messages import client as api
 
 def connection_file(options: Namespace) -> None:
     record = discovery.find(options.cluster)
-    with connect.open_handle(record) as handle:
+    with ClusterHandle.connect(record) as handle:
         cluster = handle.request(api.GetClientSpec())
-    files.write(options.file, files.ConnectionFile(cluster, record.pid, record.name))
+    files.write(options.file, files.ConnectionFile(cluster, record.pid, record.name, record.release))
     print(printable(f"Wrote {options.file}. Whoever has this file can run code as you on cluster {record.id}."))
     if all(network.is_loopback(host) for host in cluster.driver_hosts):
         print("Spark runs in local mode, so the file works only on this host.")
@@ -26,12 +27,12 @@ def connection_file(options: Namespace) -> None:
 
 def env(options: Namespace) -> None:
     """With a connection file the token comes from that, and so does not cross the network."""
-    record, from_file = connect.locate(options.cluster, options.connection_file)
-    with connect.open_handle(record) as handle:
+    record, from_file = files.locate(options.cluster, options.connection_file)
+    with ClusterHandle.connect(record) as handle:
         snapshot = handle.request(api.GetStatus())
         if snapshot.address is None:
             raise ClusterError(f"The cluster is {snapshot.state}, and has no head now.")
-        token = from_file.token if from_file else handle.request(api.GetAttachInfo()).token
+        token = (from_file or handle.request(api.GetClientSpec())).token
     variables = addressing.caller_environment(snapshot.address, os.environ) | ray_options.auth_environment(token)
     for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")

@@ -7,10 +7,9 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
-from ..context import RayContext
-from ..controller import names
-from ..driver.owned_cluster import OwnedCluster
+from ..driver import names
 from ..driver.spark import app as spark_app
+from ..owner import OwnedCluster, serving_others
 from ..view.text import headline, printable
 from ..wire import settings as model
 from ..wire.errors import ClusterError, ConfigError
@@ -27,31 +26,27 @@ def start(options: Namespace) -> int:
     never_stops = options.auto_stop is not None and model.is_unset_word(options.auto_stop)
     if never_stops:
         options.auto_stop = None
-    settings = settings_in(options)
-    name = model.from_arguments(settings).get("name")
-    names.require_free(name)
+    settings = model.from_arguments(settings_in(options))
+    if never_stops:
+        settings["auto_stop"] = None  # as an argument, None would mean that it is not given
+    names.require_free(settings.get("name"))  # before Spark starts
     if options.foreground:
-        return _serve(options, settings, never_stops, lambda message, _log_file: print(message, flush=True))
+        return _serve(options, settings, lambda message, _log_file: print(message, flush=True))
     if "PYSPARK_GATEWAY_PORT" in os.environ:
         raise ConfigError("spark-submit ends the application when this command returns. Add --foreground.")
     side = daemon.fork()
     if isinstance(side, daemon.Child):
         return side.follow()
-    return _serve(options, settings, never_stops, side.ready)
+    return _serve(options, settings, side.ready)
 
 
-def _serve(options: Namespace, settings: dict[str, Any], never_stops: bool, on_ready: OnReady) -> int:
+def _serve(options: Namespace, settings: dict[str, Any], on_ready: OnReady) -> int:
     signal.signal(signal.SIGTERM, _exit_in_order)
     with spark(options, options.name or "zoo-cluster") as context:
         _default_to_auto_stop(context)
-        ctx = RayContext(context, **settings)
-        if never_stops:
-            ctx._given_settings["auto_stop"] = None  # as a keyword, None would mean that it is not given
-        with ctx:
-            cluster = ctx._require_cluster()
-            cluster.hand_over_ray_session()
+        with serving_others(context, settings) as cluster:
             log_file = os.path.join(cluster.log_folder, OUTPUT_FILE) if cluster.log_folder else None
-            on_ready(_instructions(cluster, ctx.status_url), log_file)
+            on_ready(_instructions(cluster), log_file)
             end = cluster.handle.wait_for_end()
             has_lost_spark = spark_app.is_stopped(context)  # nothing in this process has asked for that
     if end.failed or has_lost_spark:
@@ -71,7 +66,7 @@ def _default_to_auto_stop(context: Any) -> None:
         context._conf.set(f"{model.PREFIX}auto_stop", DEFAULT_AUTO_STOP)
 
 
-def _instructions(cluster: OwnedCluster, status_url: str | None) -> str:
+def _instructions(cluster: OwnedCluster) -> str:
     settings = cluster.settings
     name = settings.name or cluster.spec.cluster_id
     lines = [
@@ -82,8 +77,8 @@ def _instructions(cluster: OwnedCluster, status_url: str | None) -> str:
         f'  Use Ray\'s commands:   eval "$(zoo-cluster env -c {name})"',
         f"  Stop it:              zoo-cluster stop -c {name}",
     ]
-    if status_url:
-        lines.append(f"  Status page:          {status_url}")
+    if cluster.status_url:
+        lines.append(f"  Status page:          {cluster.status_url}")
     if settings.auto_stop is not None:
         lines += ["", f"It stops by itself when it has been idle for {format_time(settings.auto_stop)}."]
     return "\n".join(lines)

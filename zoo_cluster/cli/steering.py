@@ -5,8 +5,8 @@ from argparse import Namespace
 from typing import TypeVar
 
 from ..driver import node_check
-from ..driver.connect import locate, open_handle
-from ..driver.remote_handle import DEFAULT_TIMEOUT_S, RemoteHandle
+from ..driver.connection_file import locate
+from ..driver.handle import DEFAULT_TIMEOUT_S, ClusterHandle
 from ..view.text import printable, table
 from ..wire import parsers
 from ..wire.calls import Request
@@ -70,12 +70,12 @@ def check(options: Namespace) -> int:
     return 1 if report["outliers"] else 0
 
 
-def _connect(options: Namespace, timeout_s: float = DEFAULT_TIMEOUT_S) -> RemoteHandle:
+def _connect(options: Namespace, timeout_s: float = DEFAULT_TIMEOUT_S) -> ClusterHandle:
     record, _ = locate(options.cluster, options.connection_file)
-    return open_handle(record, timeout_s)
+    return ClusterHandle.connect(record, timeout_s)
 
 
-def _steer(handle: RemoteHandle, request: Request[Result]) -> Result:
+def _steer(handle: ClusterHandle, request: Request[Result]) -> Result:
     """Makes the request. A refusal gives its advice in the words of the command line."""
     try:
         return handle.request(request)

@@ -1,15 +1,23 @@
-"""The controller's clients, whether in this process or at the end of a connection."""
-
-from typing import Protocol
+"""The controller's clients: the owner, attached programs and the command line."""
 
 from ..wire.calls import Reply
+from ..wire.connection import Connection
 from ..wire.messages.client import Notice, RayletLost, RayletReady
 
 
-class Client(Protocol):
-    """Where replies and notices go. Sending never blocks."""
+class Client:
+    """Where one client's replies and notices go. Sending never blocks."""
 
-    def deliver(self, message: Reply | Notice) -> None: ...
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def deliver(self, message: Reply | Notice) -> None:
+        try:
+            self._connection.send(message)
+        except ValueError as too_large:
+            if not isinstance(message, Reply):
+                raise
+            self._connection.send(Reply.failure(message.id, too_large))
 
 
 class Subscribers:

@@ -1,37 +1,22 @@
 """Carries out the core's effects. None of them blocks."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
 
-from ..wire.allocation import Shape
 from ..wire.calls import Reply, refuse
 from ..wire.messages.client import ClusterStopping, MembershipSettled, Notice, RayletLost, SaveRequested
-from ..wire.messages.launcher import LauncherEvent
-from ..wire.specs import NodeSpec
 from .agent_links import AgentLinks
 from .clients import Subscribers
 from .core import effects
 from .core.core import Core
 from .event_log import EventLog
 from .node_log_cache import NodeLogCache
+from .owner_link import OwnerLink
 from .probes import Probes
 from .status import StatusSource
 from .task_links import TaskLinks
 
 AGENT_REPLY_TIMEOUT_S = 6.0
-
-
-class Launcher(Protocol):
-    """What the controller needs of a launcher. No method may block."""
-
-    def start(self, emit: Callable[[LauncherEvent], None]) -> None: ...
-    def request(self, tasks: dict[str, str | None], group: str, shape: Shape) -> None: ...
-    def cancel(self, in_use: set[str]) -> None: ...
-    def note_released(self, request_id: str) -> None: ...
-    def start_driver_agent(self, node: NodeSpec) -> None: ...
-    def close(self) -> None: ...
 
 
 class Effects:
@@ -40,7 +25,7 @@ class Effects:
     def __init__(
         self,
         core: Core,
-        launcher: Launcher,
+        launcher: OwnerLink,
         tasks: TaskLinks,
         agents: AgentLinks,
         probes: Probes,

@@ -1,52 +1,27 @@
-"""Where events go: a bounded list, the `zoo_cluster` logger, and the run's folder under `log_dir`."""
+"""Where events go: a bounded list, from which the owner gets them, and the run's folder under `log_dir`."""
 
 import errno
 import itertools
-import logging
 import time
 from collections import deque
 from collections.abc import Iterable
-from functools import partial
 
-from ..wire.events import Event, EventKind
+from ..wire.events import MAX_KEPT_EVENTS, Event, EventKind
 from ..wire.views import NodeView
 from .log_folder import LogFolder
-from .outlet import Outlet
 
-MAX_EVENTS = 10_000
 MIN_SECRET_LENGTH = 8  # a shorter one would match ordinary words
-_WARNING_KINDS = {
-    EventKind.ERROR,
-    EventKind.WARNING,
-    EventKind.HOOK_ERROR,
-    EventKind.CONFIG_ERROR,
-    EventKind.HEAD_LOST,
-    EventKind.OUT_OF_MEMORY,
-    EventKind.DISK_FULL,
-    EventKind.BOOTSTRAP_FAILURE,
-    EventKind.INFEASIBLE,
-}
-logger = logging.getLogger("zoo_cluster")
-logger.addHandler(logging.NullHandler())
 
 
 class EventLog:
-    """Records events with the secrets taken out. It never waits for a log handler, a terminal or a disk."""
+    """Records events with the secrets taken out. It never waits for a disk."""
 
-    def __init__(self, folder: LogFolder | None, secrets: Iterable[str | None], *, verbose: bool) -> None:
+    def __init__(self, folder: LogFolder | None, secrets: Iterable[str | None]) -> None:
         self._folder = folder
         self._secrets = [secret for secret in secrets if secret and len(secret) >= MIN_SECRET_LENGTH]
-        self._verbose = verbose
-        self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
-        self._outlet = Outlet("zoo_cluster-logging")
+        self._events: deque[Event] = deque(maxlen=MAX_KEPT_EVENTS)
         self._folder_error_is_recorded = False
         self.count = 0
-
-    def start(self) -> None:
-        self._outlet.start()
-
-    def close(self) -> None:
-        self._outlet.close()
 
     def redact(self, text: str) -> str:
         for secret in self._secrets:
@@ -67,7 +42,6 @@ class EventLog:
             event = Event(time.time(), kind, self.redact(message), state, node.id, node.last_rank, node.host)
         self._events.append(event)
         self.count += 1
-        self._outlet.submit(partial(self._show, event))
         if self._folder:
             self._folder.append_event(event)
 
@@ -88,13 +62,3 @@ class EventLog:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         kind = EventKind.DISK_FULL if is_full else EventKind.WARNING
         self.record(kind, f"cannot write under log_dir: {error}")
-
-    def _show(self, event: Event) -> None:
-        level = logging.WARNING if event.kind in _WARNING_KINDS else logging.INFO
-        logger.log(level, "%s", event.message)
-        if not self._verbose:
-            return
-        try:
-            print(f"zoo_cluster {event}", flush=True)
-        except (OSError, ValueError):  # standard output is closed
-            self._verbose = False

@@ -9,7 +9,7 @@ from ..wire import codec
 from ..wire.acceptor import Acceptor
 from ..wire.calls import Call
 from ..wire.channel import Channel
-from ..wire.codec import Plain, ProtocolError
+from ..wire.codec import Plain
 from ..wire.connection import Connection
 from ..wire.event_loop import EventLoop
 from ..wire.messages.agent import AgentHello
@@ -68,13 +68,7 @@ class Listener:
 
     def _greet(self, connection: Connection, encoded: Plain) -> None:
         self._forget_stranger(connection)
-        try:
-            greeting = codec.decode(Greeting, encoded)
-        except ProtocolError as error:
-            # This bare form is what the command line of every release can show.
-            connection.send_encoded({"error": f"Another release of zoo_cluster runs this cluster: {error}."})
-            raise
-        self._on_greeting(connection, greeting)
+        self._on_greeting(connection, codec.decode(Greeting, encoded))
 
     def _forget_stranger(self, connection: Connection) -> None:
         self._strangers.pop(connection, None)

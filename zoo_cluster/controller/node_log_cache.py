@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ..wire.messages.launcher import KeptLogs
 from ..wire.views import NodeView
 from .log_folder import LogFolder
 
@@ -88,6 +89,16 @@ class NodeLogCache:
             if name in (short_name(entry.node), entry.node.id):
                 return self.files_of(entry.node.id)
         return None
+
+    def keepsakes(self) -> list[KeptLogs]:
+        """Returns all that `find` and `at_last_failure` can give, oldest first."""
+        kept = [
+            KeptLogs(
+                [name for name in (short_name(entry.node), node_id) if name is not None], False, self.files_of(node_id)
+            )
+            for node_id, entry in self._entries.items()
+        ]
+        return kept + [KeptLogs([name], True, files) for name, files in self._failures.items() if name is not None]
 
     def _entry_of(self, node: NodeView) -> _Entry:
         entry = self._entries.setdefault(node.id, _Entry(node))

@@ -4,21 +4,19 @@ import hmac
 import json
 import secrets
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
 from urllib.parse import parse_qs
 
 from ..view.card import card
-from ..wire import network
 from ..wire.snapshot import Snapshot
 from ..wire.threaded_server import ThreadedServer
 from .metrics import metrics
 from .ray_metrics import exporters_of, ray_metrics
 
 REQUEST_TIMEOUT_S = 10
-_ALL_INTERFACES = ("0.0.0.0", "::")
 _CONTENT_POLICY = "default-src 'none'; connect-src 'self'; style-src 'unsafe-inline'"
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -57,15 +55,12 @@ class StatusPage:
     Ray's token opens it. So does a token of its own, which goes in links because it cannot run code.
     """
 
-    def __init__(self, listener: socket.socket, snapshot: Callable[[], Snapshot], tokens: Sequence[str]) -> None:
+    def __init__(
+        self, listener: socket.socket, snapshot: Callable[[], Snapshot], own_token: str, ray_token: str | None
+    ) -> None:
         self.snapshot = snapshot
-        self.ray_token = next(iter(tokens), None)
-        own_token = secrets.token_urlsafe(24)
-        self._tokens = [token.encode() for token in (own_token, *tokens)]
-        host, port = listener.getsockname()[:2]
-        if host in _ALL_INTERFACES:
-            host = socket.gethostname()
-        self.url = f"http://{network.join(host, port)}/?token={own_token}"
+        self.ray_token = ray_token
+        self._tokens = [token.encode() for token in (own_token, ray_token) if token]
         self._server = ThreadedServer(listener, self._serve, "zoo_cluster-page")
         self._server.start()
 

@@ -1,15 +1,13 @@
 """The files by which other processes find a cluster, and see that its controller lives."""
 
 import os
-import socket
 import time
 from contextlib import suppress
 from functools import partial
 
 from ..node.linux import node_dir, procs
-from ..wire import codec
-from ..wire.specs import ClusterSpec
-from . import names
+from ..wire import RELEASE
+from ..wire.messages.launcher import ControllerOrders
 from .log_folder import RUN_FILE
 from .outlet import Outlet
 
@@ -22,11 +20,11 @@ class Presence:
     The heartbeat lies there too, or else in the run's folder under `log_dir`.
     """
 
-    def __init__(self, cluster: ClusterSpec, log_folder: str | None, name: str | None = None) -> None:
-        self._cluster = cluster
+    def __init__(self, orders: ControllerOrders, name: str | None) -> None:
+        self._cluster = orders.cluster
+        self._owner = orders.owner
         self._name = name
-        self._name_claim: socket.socket | None = None
-        self._log_folder = log_folder
+        self._log_folder = orders.log_folder
         self._recorded_in: str | None = None
         # One each, so that a stalled log_dir does not hide the cluster.
         self._record_outlet = Outlet("zoo_cluster-record")
@@ -36,18 +34,10 @@ class Presence:
     def start(self) -> None:
         self._record_outlet.start()
         self._heartbeat_outlet.start()
-
-    def claim_name(self) -> None:
-        """Raises StartupError if another cluster has it."""
-        if self._name is None:
-            return
-        self._name_claim = names.claim(self._name)
-        if self._log_folder:
+        if self._name and self._log_folder:
             self._heartbeat_outlet.submit(partial(_write_name, self._log_folder, self._name))
 
     def close(self) -> None:
-        if self._name_claim:
-            self._name_claim.close()
         self._record_outlet.close()
         self._heartbeat_outlet.close()
 
@@ -66,8 +56,8 @@ class Presence:
             "port": self._cluster.driver_port,
             "secret": self._cluster.secret,
             "host": procs.host_id(),
-            "driver": procs.identity(os.getpid()),
-            "protocol": codec.VERSION,
+            "driver": self._owner,
+            "release": RELEASE,
         }
         with suppress(OSError):  # it is tried again at the next refresh
             node_dir.write_record(os.path.join(folder, node_dir.CLUSTER_FILE), record)

@@ -124,8 +124,8 @@ class RequestHandler:
                 caller.respond(self._node_logs.of_last_failed_node())
             case api.GetTimeline():
                 caller.respond(self._agents.timeline)
-            case api.GetAttachInfo():
-                caller.respond(self._attach_info())
+            case api.GetSettings():
+                caller.respond(settings.to_plain(query.settings))
             case api.GetClientSpec():
                 caller.respond(_for_clients(self._cluster))
             case api.FlushAllOutput():
@@ -232,13 +232,6 @@ class RequestHandler:
             self._awaiting_pass.append((caller, get_result))
         else:
             caller.respond(get_result())
-
-    def _attach_info(self) -> api.AttachInfo:
-        query = self._core.query
-        raylet = query.raylet()
-        if raylet is None or query.is_ending:
-            raise ClusterError(f"The cluster is {query.state}, and takes no driver now.")
-        return api.AttachInfo(raylet, self._cluster.lease_ttl, self._cluster.token)
 
 
 def _for_clients(cluster: ClusterSpec) -> ClusterSpec:

@@ -1,20 +1,24 @@
-"""The controller's thread: it observes, lets the core decide, acts, and in the end takes the cluster down."""
+"""The controller's main thread: it observes, lets the core decide, acts, and in the end takes the cluster down.
+
+    observe   messages from tasks, agents, clients and the owner's launcher become facts in the core
+    decide    a pass of the core turns the facts into effects
+    act       the effects become messages and records
+
+It blocks only on its sockets. `log_dir` and the cluster's record are written on threads of their own, and the calls to
+Ray's GCS are made by an agent. Spark, the user's hooks and their log handlers are the owner's business.
+"""
 
 import queue
-import resource
 import socket
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
-from ..node.linux import host
+from ..wire import codec, network
 from ..wire.calls import Call, refuse
 from ..wire.connection import Connection
-from ..wire.errors import StartupError
 from ..wire.event_loop import EventLoop
 from ..wire.events import EventKind
 from ..wire.messages import launcher as launcher_events
@@ -22,129 +26,108 @@ from ..wire.messages.agent import AgentHello
 from ..wire.messages.client import ClusterEnded
 from ..wire.messages.task import TaskOffer
 from ..wire.settings import Settings
-from ..wire.specs import NO_DRIVER_SHARE, ClusterSpec, DriverShare
+from ..wire.snapshot import Snapshot
+from ..wire.worker import get_within
 from .agent_links import AgentLinks
 from .clients import Client, Subscribers
-from .control_server import ControlServer
 from .core.core import Core
-from .effects import Effects, Launcher
+from .effects import Effects
 from .event_log import EventLog
 from .listener import Greeting, Listener
 from .log_folder import LogFolder
 from .node_log_cache import NodeLogCache
+from .owner_link import OwnerLink
 from .presence import Presence
 from .probes import Probes
 from .requests import RequestHandler
-from .status import ClusterLabels, StatusSource
+from .status import StatusSource
 from .task_links import TaskLinks
 
 PASS_INTERVAL_S = 0.25
 PERIODIC_INTERVAL_S = 0.5
 MAX_CLOCK_STEP_S = 0.5
 REST_PER_PASS_SECOND = 4  # so that passes take at most a fifth of this thread's time
+SNAPSHOT_TIMEOUT_S = 10.0
 STOP_POLL_S = 0.02
 AGENTS_CONFIRM_TIMEOUT_S = 2.5
 AGENTS_CLEAN_UP_TIMEOUT_S = 30.0
-ENOUGH_OPEN_FILES = 65536
+OWNER_HAS_DIED = "The cluster's driver has died."
 
 
 class ControllerService:
-    """Owns the core and all links. Other threads may call only `start`, `submit`, `cancel_start` and `join`.
-
-    Its thread never waits for a file, a log handler, a hook, Spark or Ray.
-    """
+    """Owns the core and all links. Other threads and signal handlers may call `snapshot_for_thread` and `stop_soon`."""
 
     def __init__(
         self,
-        cluster: ClusterSpec,
+        orders: launcher_events.ControllerOrders,
         settings: Settings,
-        labels: ClusterLabels,
+        owner_link: socket.socket,
         port: socket.socket,
-        launcher: Launcher,
-        log_folder: str | None = None,
-        driver_share: DriverShare = NO_DRIVER_SHARE,
     ) -> None:
-        self._launcher = launcher
-        self._loop = EventLoop()
-        self._core = core = Core(settings, socket.gethostname(), driver_share)
+        self._cluster = cluster = orders.cluster
+        self._loop = loop = EventLoop()
+        self._core = core = Core(settings, socket.gethostname(), orders.driver_share)
 
-        folder = LogFolder(log_folder) if log_folder else None
-        secrets = [cluster.token, cluster.secret, cluster.block_secret, settings.redis_password]
-        self._events = events = EventLog(folder, secrets, verbose=settings.verbose)
-        self._presence = Presence(cluster, log_folder, settings.name)
-        labels = replace(labels, cluster_name=settings.name)
-        self._outputs = [output for output in (folder, events, self._presence) if output]
-        self._status = status = StatusSource(labels, core.query, events, self._presence)
-        node_logs = NodeLogCache(folder, events.redact)
+        folder = LogFolder(orders.log_folder) if orders.log_folder else None
+        self._events = events = EventLog(folder, [cluster.token, cluster.secret, cluster.block_secret])
+        self._presence = Presence(orders, settings.name)
+        self._outputs = [output for output in (folder, self._presence) if output]
+        self._status = status = StatusSource(orders, core.query, events, self._presence)
+        self._node_logs = node_logs = NodeLogCache(folder, events.redact)
 
         self._tasks = TaskLinks(core.observe)
         self._agents = agents = AgentLinks(core, node_logs)
-        self._probes = Probes(self._loop, core.observe)
+        self._probes = Probes(loop, core.observe)
         self._subscribers = subscribers = Subscribers()
-        self._effects = Effects(
-            core, launcher, self._tasks, agents, self._probes, subscribers, status, events, node_logs
-        )
         self._requests = RequestHandler(cluster, core, status, events, node_logs, agents, subscribers)
-        self._control_server = ControlServer(self._requests, cluster.lease_ttl)
-        self._listener = Listener(self._loop, port, cluster.secret, self._on_greeting)
+        owner_pid, _ = orders.owner
+        self._owner = OwnerLink(loop, owner_link, owner_pid, self._requests, self._on_launcher_event)
+        self._effects = Effects(
+            core, self._owner, self._tasks, agents, self._probes, subscribers, status, events, node_logs
+        )
+        self._listener = Listener(loop, port, cluster.secret, self._on_greeting)
 
-        self._calls: queue.SimpleQueue[tuple[Client, Call]] = queue.SimpleQueue()
         self._schedule = _Schedule()
         self._last_error = ""
-        self._run_claim = threading.Lock()
-        self._answers_in_place = False
-        self._has_ended = False
-        self._thread = threading.Thread(target=self._run, name="zoo_cluster-controller", daemon=True)
 
-    def start(self) -> None:
-        host.raise_limit(resource.RLIMIT_NOFILE, ENOUGH_OPEN_FILES)
-        self._thread.start()
+    def run(self) -> None:
+        """Returns when the cluster has ended, and its records are written. Only `say_goodbye` is left then."""
+        for output in self._outputs:
+            output.start()
+        self._events.record(EventKind.CLUSTER_STATE, "the cluster is STARTING", state="STARTING")
+        while not self._core.query.is_ending:
+            self._turn(PASS_INTERVAL_S)
+        with self._surviving_errors():
+            self._take_down()
+        self._reach_final_state()
+        for output in self._outputs:
+            output.close()
 
-    def submit(self, client: Client, call: Call) -> None:
-        """Takes a call from a client in this process. It takes no lock, so a signal handler may use it."""
-        self._calls.put((client, call))
-        if self._answers_in_place:
-            self._serve_calls()
-        else:
-            self._loop.post(self._serve_calls)
+    def say_goodbye(self) -> None:
+        """Tells the clients, and leaves the owner all that it may be asked for later. The owner's link ends last."""
+        status = self._status
+        owner = self._owner
+        progress = status.progress()
+        self._subscribers.notify(ClusterEnded(progress.reason, progress.failed, progress.unreached_hosts))
+        self._listener.close()
+        owner.await_sent()
+        owner.send_new_events(self._events)
+        for logs in self._node_logs.keepsakes():
+            owner.send_patiently(logs)
+        failure_logs = self._node_logs.of_last_failed_node()
+        final = launcher_events.FinalState(progress, status.snapshot(), status.snapshot_before_stop(), failure_logs)
+        owner.send_patiently(final)
 
-    def cancel_start(self, reason: str) -> None:
-        """Ends a service whose thread has not begun, as after an interrupt. Otherwise it does nothing."""
-        if self._run_claim.acquire(blocking=False):
-            self._core.command.stop(reason)
-            self._close()
-
-    def join(self, timeout_s: float = float("inf")) -> None:
-        # Not Thread.join alone: an interrupted one marks a living thread as ended.
-        deadline = time.monotonic() + timeout_s
-        while not self._has_ended:
-            if time.monotonic() > deadline:
-                return
-            time.sleep(0.005)
-        if self._thread.is_alive():
-            self._thread.join()
-
-    def _run(self) -> None:
-        if not self._run_claim.acquire(blocking=False):
-            return
+    def snapshot_for_thread(self) -> Snapshot:
+        snapshots: queue.SimpleQueue[Snapshot] = queue.SimpleQueue()
+        self._loop.post(lambda: snapshots.put(self._status.snapshot()))
         try:
-            for output in self._outputs:
-                output.start()
-            self._events.record(EventKind.CLUSTER_STATE, "the cluster is STARTING", state="STARTING")
-            self._claim_name()
-            self._launcher.start(lambda event: self._loop.post(partial(self._on_launcher_event, event)))
-            while not self._core.query.is_ending:
-                self._turn(PASS_INTERVAL_S)
-            with self._surviving_errors():
-                self._take_down()
-        finally:
-            self._close()
+            return get_within(snapshots, SNAPSHOT_TIMEOUT_S)
+        except queue.Empty:
+            raise TimeoutError("the controller is busy, or has ended") from None
 
-    def _claim_name(self) -> None:
-        try:
-            self._presence.claim_name()
-        except StartupError as taken:
-            self._core.command.stop(str(taken), failed=True)
+    def stop_soon(self, reason: str) -> None:
+        self._loop.post(partial(self._core.command.stop, reason))
 
     def _turn(self, max_wait_s: float) -> None:
         core = self._core
@@ -152,6 +135,7 @@ class ControllerService:
         with self._surviving_errors():
             self._loop.run_once(min(max_wait_s, schedule.next_pass(core.pass_is_due) - core.now))
         core.advance(schedule.seconds_passed())
+        self._stop_without_owner()
         self._carry_out_effects()
         if core.now >= schedule.next_pass(core.pass_is_due):
             self._run_pass()
@@ -159,6 +143,14 @@ class ControllerService:
             schedule.next_periodic = core.now + PERIODIC_INTERVAL_S
             with self._surviving_errors():
                 self._run_periodic_tasks()
+        with self._surviving_errors():
+            self._owner.send_new_events(self._events)
+
+    def _stop_without_owner(self) -> None:
+        """This is an orderly stop, so attached clients leave Ray in time and `log_dir` gets the last logs."""
+        if self._owner.is_gone:
+            self._owner.forget()
+            self._core.command.stop(OWNER_HAS_DIED, failed=True)
 
     def _run_pass(self) -> None:
         cpu_before_s = time.thread_time()
@@ -186,15 +178,6 @@ class ControllerService:
                 with self._surviving_errors():
                     self._effects.carry_out(effect)
 
-    def _serve_calls(self) -> None:
-        while True:
-            try:
-                client, call = self._calls.get_nowait()
-            except queue.Empty:
-                return
-            with self._surviving_errors():
-                self._requests.handle(client, call)
-
     def _on_greeting(self, connection: Connection, greeting: Greeting) -> None:
         match greeting:
             case TaskOffer():
@@ -203,9 +186,18 @@ class ControllerService:
                 self._agents.greet(connection, greeting)
                 self._refresh_presence()
             case Call():
-                self._control_server.greet(connection, greeting)
+                self._greet_client(connection, greeting)
             case _:
                 refuse(greeting)
+
+    def _greet_client(self, connection: Connection, first_call: Call) -> None:
+        client = Client(connection)
+        link = connection.channel.socket
+        if not network.is_loopback(link.getsockname()[0].removeprefix("::ffff:")):
+            network.keep_alive(link, self._cluster.lease_ttl)  # its host may vanish without a word
+        connection.on_message = lambda encoded: self._requests.handle(client, codec.decode(Call, encoded))
+        connection.on_close = partial(self._requests.forget, client)
+        self._requests.handle(client, first_call)
 
     def _on_launcher_event(self, event: launcher_events.LauncherEvent) -> None:
         core = self._core
@@ -240,31 +232,13 @@ class ControllerService:
         while condition() and self._core.now < deadline:
             self._turn(STOP_POLL_S)
 
-    def _close(self) -> None:
-        try:
-            self._reach_final_state()
-            for output in self._outputs:
-                output.close()
-            progress = self._status.progress()
-            self._subscribers.notify(ClusterEnded(progress.reason, progress.failed, progress.unreached_hosts))
-        finally:
-            self._listener.close()
-            self._loop.close()
-            self._has_ended = True
-
     def _reach_final_state(self) -> None:
-        """Nothing changes after this, so callers in this process answer their own requests."""
-        command = self._core.command
-        stop_anyway = partial(command.stop, "its controller failed", failed=True)
-        steps = (stop_anyway, self._agents.close, self._probes.close, self._launcher.close, command.finish)
-        for step in steps:
+        for step in (self._agents.close, self._probes.close, self._core.command.finish):
             with self._surviving_errors():
                 step()
         self._carry_out_effects()
         self._status.note_end()
         self._requests.close()
-        self._answers_in_place = True
-        self._serve_calls()
 
     @contextmanager
     def _surviving_errors(self) -> Iterator[None]:

@@ -1,8 +1,9 @@
 """The core's views, completed with what only the service knows, and with the secrets taken out."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from ..wire.messages.launcher import ControllerOrders
 from ..wire.snapshot import Snapshot
 from ..wire.views import Progress
 from .core.queries import Queries
@@ -12,21 +13,11 @@ from .presence import Presence
 RECENT_EVENTS = 10
 
 
-@dataclass(frozen=True)
-class ClusterLabels:
-    """What a status says of a cluster, and that does not change."""
-
-    id: str
-    name: str = ""
-    dashboard_url: str | None = None
-    cluster_name: str | None = None
-
-
 class StatusSource:
     """Makes every Snapshot and Progress that leaves the controller."""
 
-    def __init__(self, labels: ClusterLabels, query: Queries, events: EventLog, presence: Presence) -> None:
-        self._labels = labels
+    def __init__(self, orders: ControllerOrders, query: Queries, events: EventLog, presence: Presence) -> None:
+        self._orders = orders
         self._query = query
         self._events = events
         self._presence = presence
@@ -46,10 +37,10 @@ class StatusSource:
         measured_at = self._ended_at or time.monotonic()
         return replace(
             snapshot,
-            id=self._labels.id,
-            name=self._labels.name,
-            cluster_name=self._labels.cluster_name,
-            dashboard_url=self._labels.dashboard_url,
+            id=self._orders.cluster.cluster_id,
+            name=self._orders.app_name,
+            cluster_name=self._query.settings.name,
+            dashboard_url=self._orders.dashboard_url,
             heartbeat_file=self._presence.heartbeat_file,
             reason=events.redact(snapshot.reason),
             uptime=measured_at - self._started_at,

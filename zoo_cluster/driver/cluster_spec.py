@@ -2,20 +2,17 @@
 
 import base64
 import secrets
-import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..node.ray import options
-from ..wire import network
-from ..wire.errors import ConfigError, StartupError
+from ..wire.errors import ConfigError
 from ..wire.settings import Settings
 from ..wire.specs import ClusterSpec, HookSpec
 from .spark.application import Application
 
 DEFAULT_EXPECTED_NODES = 8
-LISTEN_BACKLOG = 4096
 
 
 @dataclass(frozen=True)
@@ -26,22 +23,6 @@ class DropInOptions:
     caps_object_store: bool = False
     head_options: Mapping[str, Any] = field(default_factory=dict)
     worker_options: Mapping[str, Any] = field(default_factory=dict)
-
-
-def open_driver_port(app: Application, cluster: ClusterSpec, *, only_loopback: bool = False) -> socket.socket:
-    """Opens a port on the driver, by default one that executors can call."""
-    ports = network.Ports(cluster.port_range, cluster.named_ports)
-    try:
-        if app.is_on_one_host or only_loopback:
-            return ports.listen("127.0.0.1")
-        if network.family(app.driver_ip(cluster.driver_hosts[0])) == socket.AF_INET6:
-            address = ("::", ports.take())
-            return socket.create_server(address, family=socket.AF_INET6, dualstack_ipv6=True, backlog=LISTEN_BACKLOG)
-        return ports.listen("0.0.0.0")
-    except OSError as error:
-        raise StartupError(f"The driver cannot open a port: {error}") from None
-    finally:
-        ports.release()
 
 
 def build_cluster_spec(

@@ -10,6 +10,7 @@ from ..wire import codec
 from ..wire.errors import ConfigError
 from ..wire.parsers import LAST_PORT
 from ..wire.specs import ClusterSpec
+from . import discovery
 from .discovery import ClusterRecord
 
 FORMAT_VERSION = 1
@@ -22,7 +23,7 @@ class ConnectionFile:
     cluster: ClusterSpec  # as a client's node gets it
     driver_pid: int
     name: str | None = None
-    protocol: int = codec.VERSION
+    release: str | None = None
 
     @property
     def record(self) -> ClusterRecord:
@@ -32,11 +33,24 @@ class ConnectionFile:
             pid=self.driver_pid,
             port=cluster.driver_port,
             secret=cluster.secret,
-            protocol=self.protocol,
+            release=self.release,
             name=self.name,
             hosts=tuple(cluster.driver_hosts),
             lease_ttl=cluster.lease_ttl,
         )
+
+
+def locate(cluster: str | None, file: str | os.PathLike[str] | None) -> tuple[ClusterRecord, ClusterSpec | None]:
+    """Finds a running cluster. It also returns the spec for a node, unless this user runs the driver on this host."""
+    if file is None:
+        return discovery.find(cluster), None
+    if cluster is not None:
+        raise ConfigError("Give a cluster's name or a connection file, but not both.")
+    content = read(file)
+    for record in discovery.running():
+        if (record.id, record.secret) == (content.cluster.cluster_id, content.cluster.secret):
+            return record, None
+    return content.record, content.cluster
 
 
 def write(path: str, content: ConnectionFile) -> None:

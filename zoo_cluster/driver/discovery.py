@@ -17,7 +17,7 @@ class ClusterRecord:
     pid: int
     port: int
     secret: str = field(repr=False)
-    protocol: int | None = None  # None: from the first release, whose messages had no version
+    release: str | None = None  # None: one that did not record it
     name: str | None = None
     hosts: tuple[str, ...] = LOOPBACK
     lease_ttl: float | None = None  # from a connection file: how long the driver's host may be silent
@@ -33,7 +33,7 @@ def running() -> list[ClusterRecord]:
         pid, start_time = stored["driver"]
         if procs.is_alive(pid, start_time):
             record = ClusterRecord(
-                stored["id"], pid, stored["port"], stored["secret"], stored.get("protocol"), stored.get("name")
+                stored["id"], pid, stored["port"], stored["secret"], stored.get("release"), stored.get("name")
             )
             records[record.id] = record
     return sorted(records.values(), key=lambda record: record.pid)

@@ -2,7 +2,6 @@
 
 import warnings
 
-from ..controller import names
 from ..controller.core import virtual_memory
 from ..node import memory, versions
 from ..wire.errors import ConfigError
@@ -15,7 +14,6 @@ from .spark.application import Application
 def check_driver(app: Application, settings: Settings) -> str:
     """Returns Ray's version."""
     ray_version = versions.check_driver(app.version)
-    names.require_free(settings.name)
     if settings.include_webui:
         versions.check_dashboard()
     for advice in container_advice(app, settings):

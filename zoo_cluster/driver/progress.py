@@ -20,7 +20,7 @@ def _in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
-class Progress:
+class StartDisplay:
     """Shows a card that updates itself in a notebook. Elsewhere it is silent, unless the start has to wait."""
 
     def __init__(self) -> None:

@@ -27,7 +27,10 @@ class Waiter:
 
         while True:
             progress = self._handle.wait_until(is_done_and_ready, timeout_s, failure, started_at)
-            if self._session.await_generation(progress.generation, SESSION_POLL_S):
+            has_followed = self._session.await_generation(progress.generation, SESSION_POLL_S)
+            if self._session.end_reason:
+                raise ClusterError(self._session.end_reason)
+            if has_followed:
                 return progress
             if timeout_s is not None and time.monotonic() - started_at > timeout_s:
                 raise WaitTimeout(f"{failure} within {timeout_s:g} s: waiting for the driver to connect to Ray")

@@ -1,43 +1,25 @@
-"""The storage of one cluster, in the process that owns the cluster."""
+"""The file server of one cluster. It runs on threads of the controller's process, and does not depend on the head."""
 
-import os
 import socket
-from collections.abc import Callable
 from functools import partial
 
-from ..wire.errors import ConfigError
-from ..wire.messages.storage import Endpoint
 from ..wire.threaded_server import ThreadedServer
-from . import grants, location, node_environment
+from . import grants, location
 from .folder import Folder
-from .location import Storage
 from .server import StorageServer
-from .store_check import StoreCheck
 
 
 class StorageService:
-    """Serves the driver's files while the cluster runs, and hands out the Storage. An unused one touches no file."""
+    """Serves the storage folder, and each path that a program on this host names. An unused one touches no file."""
 
-    def __init__(self, setting: str | None, driver_is_in_cluster: bool) -> None:
-        self._location = location.resolve(setting)
-        storage_folder = None if location.is_uri(self._location) else self._location
-        self._grants = grants.Grants(storage_folder, driver_is_in_cluster)
-        self._store_check = StoreCheck(self._location)
-        self._servers: list[StorageServer | ThreadedServer] = []
-
-    def listen(
-        self,
-        open_port: Callable[[], socket.socket],
-        driver_hosts: list[str],
-        secret: str,
-        port_range: tuple[int, int] | None = None,
-    ) -> dict[str, str]:
-        """Opens the port, and returns the environment variables for the nodes."""
-        server = StorageServer(Folder(self._grants), open_port(), secret)
-        answer = partial(grants.answer, self._grants, secret)
-        self._servers = [server, ThreadedServer(grants.open_listener(secret), answer, "zoo_cluster-grants")]
-        endpoint = Endpoint(driver_hosts, server.port, secret, os.getcwd(), port_range)
-        return node_environment.variables(self._location, endpoint)
+    def __init__(
+        self, where: str, driver_is_in_cluster: bool, port: socket.socket, grants_port: socket.socket, secret: str
+    ) -> None:
+        granted = grants.Grants(None if location.is_uri(where) else where, driver_is_in_cluster)
+        self._servers = (
+            StorageServer(Folder(granted), port, secret),
+            ThreadedServer(grants_port, partial(grants.answer, granted, secret), "zoo_cluster-grants"),
+        )
 
     def start(self) -> None:
         for server in self._servers:
@@ -46,19 +28,3 @@ class StorageService:
     def close(self) -> None:
         for server in self._servers:
             server.close()
-
-    def open(self, nodes_are_up: bool) -> Storage:
-        storage = location.open_storage(self._location)
-        if not location.is_uri(self._location):
-            self._prepare_folder()
-        elif nodes_are_up:
-            self._store_check.check_new_nodes()
-        return storage
-
-    def _prepare_folder(self) -> None:
-        try:
-            Folder(self._grants).prepare(self._location)
-        except OSError as error:
-            raise ConfigError(
-                f"storage: the driver cannot write to {self._location} ({error}). Set it to another folder or a URI."
-            ) from None

@@ -22,6 +22,10 @@ def _close_inherited_listeners() -> None:
 os.register_at_fork(after_in_child=_close_inherited_listeners)
 
 
+def close_in_forks(listener: socket.socket) -> None:
+    _listeners.add(listener)
+
+
 class Acceptor:
     """Hands each new connection to `on_connection`. Only `close` ends it: a failed accept is tried again.
 
@@ -40,7 +44,7 @@ class Acceptor:
         self._on_connection = on_connection
         self._on_failure = on_failure
         listener.setblocking(False)
-        _listeners.add(listener)
+        close_in_forks(listener)
         self._listen()
 
     def _listen(self) -> None:

@@ -1,6 +1,7 @@
 """Turns dataclasses into plain JSON values and back, by their type annotations.
 
-Unknown fields are ignored, so a release may add one with a default. An unknown message is refused.
+Both ends of a link are the same release: a message of any other is refused. Stored files are read with `from_plain`
+too, so that ignores a field which it does not know.
 """
 
 import dataclasses
@@ -12,9 +13,8 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
-from .states import Word
+from . import RELEASE
 
-VERSION = 1
 Plain = dict[str, Any]
 Decoder = Callable[[Any], Any]
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -29,18 +29,17 @@ class Message:
 
 
 def encode(message: Message) -> Plain:
-    return {"version": VERSION, "type": type(message).__name__, "fields": to_plain(message)}
+    return {"release": RELEASE, "type": type(message).__name__, "fields": to_plain(message)}
 
 
 def decode(expected: Any, encoded: Plain) -> Any:
     """Returns a message of the class, or of one class of the union, that is expected. Raises ProtocolError."""
-    version = encoded.get("version")
-    if version != VERSION:
-        raise ProtocolError(f"this release speaks version {VERSION} of the protocol, not {version!r}")
+    if encoded.get("release") != RELEASE:
+        raise ProtocolError(f"this is zoo_cluster {RELEASE}, and the other end is another release")
     name = encoded.get("type")
     message_type = _types_by_name(expected).get(str(name))
     if message_type is None:
-        raise ProtocolError(f"this release does not know the message {name!r}")
+        raise ProtocolError(f"the message {name!r} is not expected here")
     return from_plain(message_type, encoded.get("fields"))
 
 
@@ -94,8 +93,8 @@ def _decoder(annotation: Any) -> Decoder:
         return _dict_decoder(arguments[1])
     if dataclasses.is_dataclass(annotation):
         return _dataclass_decoder(annotation)
-    if issubclass(annotation, Word):
-        return lambda plain: annotation.from_wire(_checked(plain, str))
+    if issubclass(annotation, Enum):
+        return lambda plain: annotation(_checked(plain, str))
     if annotation is float:
         return lambda plain: _checked(plain, (int, float))
     return lambda plain: _checked(plain, annotation)

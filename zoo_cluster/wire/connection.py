@@ -40,11 +40,8 @@ class Connection:
         _open_channels.add(channel)
 
     def send(self, message: Message) -> None:
-        self.send_encoded(codec.encode(message))
-
-    def send_encoded(self, encoded: Plain) -> None:
         if not self.closed:
-            self.channel.wire.send(encoded)
+            self.channel.wire.send(codec.encode(message))
             self.channel.flush()
             self._update_watch()
 

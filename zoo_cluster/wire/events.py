@@ -10,6 +10,7 @@ from .states import Word
 from .units import format_clock
 
 FORMAT_VERSION = 1
+MAX_KEPT_EVENTS = 10_000
 
 
 class EventKind(Word):
@@ -68,5 +69,5 @@ class Event:
         if version != FORMAT_VERSION:
             raise ClusterError(f"this release reads events of version {FORMAT_VERSION}, not {version}")
         values = known_fields(cls, stored)
-        values["kind"] = EventKind.from_wire(stored["kind"])
+        values["kind"] = EventKind.from_stored(stored["kind"])
         return cls(**values)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypedDict, cast
 
+from . import codec, parsers, properties
 from . import groups as group_settings
-from . import parsers, properties
 from .errors import ConfigError
 from .groups import SIZE_PARSERS, GivenGroups, GroupSettings
 from .parsers import Parser, Range
@@ -200,6 +200,17 @@ def from_arguments(arguments: Mapping[str, object]) -> dict[str, Any]:
             continue
         values[name] = parse_value(name, value)
     return values
+
+
+def to_plain(settings: Settings) -> dict[str, Any]:
+    """Returns the settings for another process, without the secrets. A function stands as the command `true`."""
+    values = {setting.name: getattr(settings, setting.name) for setting in fields(Settings) if setting.repr}
+    return {name: "true" if callable(value) else codec.to_plain(value) for name, value in values.items()}
+
+
+def from_plain(plain: Mapping[str, Any]) -> Settings:
+    """Reads the result of `to_plain`."""
+    return merge({name: None if value is None else parse_value(name, value) for name, value in plain.items()})
 
 
 def from_spark_conf(conf: Mapping[str, str]) -> dict[str, Any]:

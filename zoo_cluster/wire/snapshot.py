@@ -106,7 +106,7 @@ class NodeStatus:
     def from_dict(cls, stored: dict[str, Any]) -> "NodeStatus":
         """Reads the result of `to_dict()`."""
         values = known_fields(cls, stored)
-        values["state"] = NodeState.from_wire(stored["state"])
+        values["state"] = NodeState.from_stored(stored["state"])
         return cls(**values)
 
 
@@ -180,17 +180,4 @@ class Snapshot:
             "groups": [asdict(group) for group in self.groups],
             "clients": [asdict(client) for client in self.clients],
             "recent_events": [event.to_dict() for event in self.recent_events],
-        }
-
-    @staticmethod
-    def fields_from(plain: dict[str, Any]) -> dict[str, Any]:
-        """Returns the constructor's arguments for the result of `to_dict()`, even that of a later release."""
-        return {
-            **known_fields(Snapshot, plain),
-            "state": ClusterState.from_wire(plain["state"]),
-            "membership": Membership.from_dict(plain["membership"]),
-            "nodes": [NodeStatus.from_dict(node) for node in plain["nodes"]],
-            "groups": [GroupStatus(**known_fields(GroupStatus, group)) for group in plain.get("groups", [])],
-            "clients": [ClientStatus(**known_fields(ClientStatus, client)) for client in plain["clients"]],
-            "recent_events": [Event.from_dict(event) for event in plain["recent_events"]],
         }

@@ -14,11 +14,11 @@ class Word(str, Enum):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """Lets a value that only a later release knows be copied and pickled too."""
-        return type(self).from_wire, (self.value,)
+        return type(self).from_stored, (self.value,)
 
     @classmethod
-    def from_wire(cls: type[AnyWord], text: str) -> AnyWord:
-        """Like `cls(text)`, but a value that only a later release knows is kept as it is, so that it can be shown."""
+    def from_stored(cls: type[AnyWord], text: str) -> AnyWord:
+        """Like `cls(text)`, for what users have stored. A value that only a later release knows is kept as it is."""
         try:
             return cls(text)
         except ValueError:

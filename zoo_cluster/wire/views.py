@@ -66,21 +66,21 @@ class Progress:
     state: ClusterState
     reason: str
     failed: bool  # it is ending, or has ended, for a fault
-    does_not_fit: bool  # that fault is that the settings ask for more than the application can get
-    waiting_for: str
-    min_nodes: int
-    max_nodes: int
-    wanted_nodes: int
-    follows_executors: bool  # MAX grows with the application
-    ranked_nodes: int
-    serving_nodes: int  # ranked, and RUNNING or SUSPECT
-    healthy_nodes: int  # ranked and RUNNING, with an open link and no known failure
-    generation: int
-    is_ready: bool  # a driver can connect, and its tasks see the current membership
-    is_settled: bool  # no node is on its way or in doubt
-    settled_version: int  # the last version of the membership that has settled
-    has_free_task_slot: bool  # False: nodes reserve every slot that Spark has or can get
-    last_bootstrap_failure: str
+    does_not_fit: bool = False  # that fault is that the settings ask for more than the application can get
+    waiting_for: str = ""
+    min_nodes: int = 0
+    max_nodes: int = 0
+    wanted_nodes: int = 0
+    follows_executors: bool = False  # MAX grows with the application
+    ranked_nodes: int = 0
+    serving_nodes: int = 0  # ranked, and RUNNING or SUSPECT
+    healthy_nodes: int = 0  # ranked and RUNNING, with an open link and no known failure
+    generation: int = 0
+    is_ready: bool = False  # a driver can connect, and its tasks see the current membership
+    is_settled: bool = False  # no node is on its way or in doubt
+    settled_version: int = 0  # the last version of the membership that has settled
+    has_free_task_slot: bool = False  # False: nodes reserve every slot that Spark has or can get
+    last_bootstrap_failure: str = ""
     unreached_hosts: tuple[str, ...] = ()  # those that did not confirm the cluster's end
     groups: dict[str, GroupProgress] = field(default_factory=dict)
     advice: tuple[str, ...] = ()  # what the user should change, although the nodes run

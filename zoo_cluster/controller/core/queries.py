@@ -1,5 +1,6 @@
 """Answers questions about the cluster, with values that never change afterwards."""
 
+from ...wire.settings import Settings
 from ...wire.snapshot import Snapshot
 from ...wire.states import ClusterState, NodeState
 from ...wire.views import GroupProgress, NodeView, Progress, RayletAddress, Replacement
@@ -24,6 +25,10 @@ class Queries:
     @property
     def is_ending(self) -> bool:
         return self._fleet.is_ending
+
+    @property
+    def settings(self) -> Settings:
+        return self._store.settings
 
     @property
     def max_nodes(self) -> int:

@@ -3,7 +3,6 @@
 import copy
 import ctypes
 import faulthandler
-import functools
 import logging
 import os
 import sys
@@ -226,23 +225,6 @@ def _fresh_job_id() -> Iterator[None]:
 
     with replaced(state, "next_job_id", unused_job_id):
         yield
-
-
-def redirect_init(raylet: RayletAddress) -> None:
-    """Makes a script's own ray.init() use this raylet."""
-    import ray
-
-    plain_init = ray.init
-
-    @functools.wraps(plain_init)
-    def init_here(address: str | None = None, **keywords: Any) -> Any:
-        if address not in (None, "auto", raylet.gcs_address):
-            return plain_init(address, **keywords)
-        all_keywords = {**_node_keywords(raylet), **keywords}
-        with pinned(raylet):
-            return plain_init(raylet.gcs_address, **all_keywords)
-
-    ray.init = init_here
 
 
 def living_objects() -> set[str] | None:

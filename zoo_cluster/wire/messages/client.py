@@ -82,15 +82,8 @@ class GetReplacement(Request[Replacement]):
 
 
 @immutable
-class AttachInfo:
-    raylet: RayletAddress
-    lease_ttl: float
-    token: str | None = field(repr=False)
-
-
-@immutable
-class GetAttachInfo(Request[AttachInfo]):
-    pass
+class GetSettings(Request[dict[str, Any]]):
+    """Gives those in force, as `settings.to_plain` has them."""
 
 
 @immutable
@@ -220,7 +213,7 @@ Query = (
     | GetLastFailureLogs
     | GetTimeline
     | GetReplacement
-    | GetAttachInfo
+    | GetSettings
     | GetClientSpec
     | MeasureNode
     | FlushAllOutput

@@ -1,8 +1,71 @@
-"""What a launcher tells the controller."""
+"""Between the controller and its owner, over the pair of sockets that they share.
 
-from ..allocation import Allocation
+The owner is a client like any other, so its link also carries calls and notices. The messages here are what only it
+has: it lends the controller its Spark application, and it keeps what is left when the controller has exited.
+"""
+
+from dataclasses import field
+from typing import Any
+
+from ..allocation import Allocation, Shape
 from ..codec import Message
+from ..events import Event
 from ..immutable import immutable
+from ..snapshot import Snapshot
+from ..specs import NO_DRIVER_SHARE, ClusterSpec, DriverShare, NodeSpec
+from ..views import Progress
+
+LINK_SECRET = "no other process has these sockets"
+
+
+@immutable
+class ControllerOrders:
+    """What a controller reads from its standard input. It holds the secrets, which no command line may show."""
+
+    cluster: ClusterSpec
+    settings: dict[str, Any] = field(repr=False)
+    owner: tuple[int, int]  # pid and start time
+    sockets: dict[str, int]  # the descriptors that it inherits, by use: see `controller/main.py`
+    app_name: str = ""
+    dashboard_url: str | None = None
+    log_folder: str | None = None
+    driver_share: DriverShare = NO_DRIVER_SHARE
+    driver_is_in_cluster: bool = False
+    page_token: str = field(default="", repr=False)
+
+
+# What the controller asks of the launcher.
+
+
+@immutable
+class LaunchTasks(Message):
+    """One Spark task for each request id, on the executor that is named with it, or anywhere."""
+
+    tasks: dict[str, str | None]
+    group: str
+    shape: Shape
+
+
+@immutable
+class WithdrawTasks(Message):
+    """Takes back the tasks that still wait for a slot."""
+
+    in_use: list[str]
+
+
+@immutable
+class TaskReleased(Message):
+    request_id: str
+
+
+@immutable
+class SpawnDriverAgent(Message):
+    node: NodeSpec
+
+
+LauncherOrder = LaunchTasks | WithdrawTasks | TaskReleased | SpawnDriverAgent
+
+# What the launcher tells the controller.
 
 
 @immutable
@@ -43,3 +106,33 @@ class ApplicationEnded(Message):
 
 
 LauncherEvent = AllocationChanged | TasksEnded | ExecutorLost | DriverAgentSpawned | LauncherError | ApplicationEnded
+
+# What the owner keeps.
+
+
+@immutable
+class NewEvents(Message):
+    """They come as they happen, so the owner has them even if the controller is killed."""
+
+    events: list[Event]
+    count: int  # of all events so far
+
+
+@immutable
+class KeptLogs(Message):
+    """The last output of one node."""
+
+    names: list[int | str]  # by which `logs()` finds it
+    previous: bool
+    files: dict[str, str]
+
+
+@immutable
+class FinalState(Message):
+    progress: Progress
+    snapshot: Snapshot
+    snapshot_before_stop: Snapshot
+    last_failure_logs: dict[str, str]
+
+
+Keepsake = NewEvents | KeptLogs | FinalState

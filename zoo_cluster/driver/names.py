@@ -3,15 +3,12 @@
 import errno
 import os
 import socket
-import weakref
 
 from ..wire.errors import StartupError
 
-_claims: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
 
 def claim(name: str) -> socket.socket:
-    """Returns an abstract Unix socket, which holds the name until it is closed or this process ends."""
+    """Returns an abstract Unix socket, which holds the name until it is closed in every process that has it."""
     holder = socket.socket(socket.AF_UNIX)
     try:
         holder.bind(f"\0zoo_cluster-name-{os.geteuid()}-{name}")
@@ -23,18 +20,9 @@ def claim(name: str) -> socket.socket:
             f"A cluster named {name} already runs on this host. Choose another name, "
             f"or end that one with `zoo-cluster stop -c {name}`."
         ) from None
-    _claims.add(holder)
     return holder
 
 
 def require_free(name: str | None) -> None:
     if name is not None:
         claim(name).close()
-
-
-def _close_inherited_claims() -> None:
-    for holder in list(_claims):
-        holder.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited_claims)
