@@ -1,5 +1,6 @@
 import os
 from contextlib import suppress
+from itertools import groupby, zip_longest
 
 import psutil
 import pytest
@@ -20,15 +21,29 @@ def spark_of(item):
     return dict(marker.kwargs) if marker else {}
 
 
+def application_of(item):
+    return TIERS.index(tier_of(item)), "sc" not in item.fixturenames, sorted(map(str, spark_of(item).items()))
+
+
 def pytest_collection_modifyitems(items):
     """Tests that want the same Spark application run together."""
-    items.sort(
-        key=lambda item: (
-            TIERS.index(tier_of(item)),
-            "sc" not in item.fixturenames,
-            sorted(map(str, spark_of(item).items())),
-        )
-    )
+    items.sort(key=application_of)
+
+
+def pytest_runtestloop(session):
+    """Lets two labs share the tests. Each claims a batch at a time: the tests of one file that want one application."""
+    if "TEST_LANE" not in os.environ or session.testsfailed:
+        return None
+    by_batch = groupby(session.items, lambda item: (item.path, application_of(item)))
+    batches = list(enumerate(list(items) for _, items in by_batch))
+    for number, batch in batches if os.environ["TEST_LANE"] == "first" else reversed(batches):
+        try:
+            os.mkdir(f"{os.environ['TEST_CLAIMS']}/{number}")
+        except FileExistsError:
+            continue
+        for item, next_item in zip_longest(batch, batch[1:]):
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=next_item)
+    return True
 
 
 def pytest_runtest_setup(item):

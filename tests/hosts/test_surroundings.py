@@ -110,7 +110,8 @@ def test_port_range_holds_every_port_so_a_firewall_may_close_the_rest(start, bas
         assert [work.on_every_node(ctx, lambda data: len(data), ref) for ref in big] == [[10**6] * 2] * 2
         ports = {
             each.laddr.port
-            for each in psutil.Process().net_connections()
+            for process in (psutil.Process(), lab.controller_of(os.getpid()))
+            for each in process.net_connections()
             if each.status == "LISTEN" and each.laddr not in before
         }
         for host in ["driver", *lab.HOSTS]:

@@ -358,7 +358,9 @@ def test_clients_outlive_a_lost_head_and_get_an_error_when_the_cluster_is_killed
         say("again", answer())
         input()
         blocked()
-        say("state", info.status().state)
+        while (state := info.status().state) == "STOPPING":
+            time.sleep(0.05)
+        say("state", state)
         try:
             answer()
         except zoo_cluster.ClusterError as error:

@@ -154,7 +154,9 @@ def test_the_page_refreshes_itself_in_a_real_browser_and_keeps_text_as_text(tmp_
         loads.append(None)
         return Status(id=f"load-{len(loads)}", name="<script>document.title='taken'</script><b>bold</b>")
 
-    page = StatusPage(socket.create_server(("127.0.0.1", 0)), snapshot, [])
+    listener = socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/?token=its-own"
+    page = StatusPage(listener, snapshot, "its-own", None)
     try:
         options = [
             "--headless",
@@ -164,7 +166,7 @@ def test_the_page_refreshes_itself_in_a_real_browser_and_keeps_text_as_text(tmp_
             "--virtual-time-budget=5000",
         ]
         dom = subprocess.run(
-            ["chromium", *options, "--dump-dom", page.url], capture_output=True, text=True, timeout=120
+            ["chromium", *options, "--dump-dom", url], capture_output=True, text=True, timeout=120
         ).stdout
     finally:
         page.close()

@@ -63,8 +63,8 @@ def node_fs(sharing_node_fs, monkeypatch):
 
 
 @pytest.fixture
-def driver_fs(service):
-    return service.open(nodes_are_up=False).filesystem
+def driver_fs(service, root):
+    return ClusterStorage(str(root)).open(nodes_are_up=False).filesystem
 
 
 @pytest.fixture(params=["driver_fs", "node_fs"])
@@ -274,7 +274,7 @@ def test_what_a_killed_driver_left_is_removed_after_a_day(service, root):
     for name, age_s in [("abandoned", 25 * 3600), ("of another driver", 60)]:
         (root / f"{HIDDEN_PREFIX}{name}").touch()
         os.utime(root / f"{HIDDEN_PREFIX}{name}", (time.time() - age_s,) * 2)
-    service.open(nodes_are_up=False)
+    ClusterStorage(str(root)).open(nodes_are_up=False)
     assert [path.name for path in staged_files(root)] == [f"{HIDDEN_PREFIX}of another driver"]
 
 

@@ -106,8 +106,8 @@ def test_the_page_answers_only_with_a_token():
             response = connection.getresponse()
             return response.status, response.read().decode()
 
-    with closing(StatusPage(listener, lambda: STATUS, "its-own-token", "rays-token")) as page:
-        query = page.url.rpartition("/")[2]
+    with closing(StatusPage(listener, lambda: STATUS, "its-own-token", "rays-token")):
+        query = "?token=its-own-token"
         assert get("/metrics")[0] == 401
         assert get("/metrics?token=wrong")[0] == 401
         assert get("/metrics", Authorization="Bearer rays-token") == (200, metrics(STATUS))
