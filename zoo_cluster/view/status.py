@@ -1,9 +1,7 @@
 """The snapshot that users get, which knows how to show itself."""
 
 from ..wire.snapshot import Snapshot
-from .text import printable, status_text, table
-
-__all__ = ["Status", "printable", "table"]
+from .text import status_text
 
 
 class Status(Snapshot):
