@@ -209,7 +209,7 @@ def test_years_after_9999_survive_within_a_struct():
 )
 def test_each_zone_of_a_session_can_be_used(java, hours):
     batch = pa.record_batch({"x": pa.array([[0]]).cast(pa.list_(pa.timestamp("us", java)))})
-    ((moment,),) = zones.readable(batch)["x"].to_pylist()
+    ((moment,),) = zones.with_known_zones(batch)["x"].to_pylist()
     assert (moment.timestamp(), moment.utcoffset()) == (0, dt.timedelta(hours=hours))
 
 

@@ -6,7 +6,7 @@ from ..wire.errors import ConfigError
 OLDEST_PYARROW = 16  # the first that can rename a batch's columns, and that knows the view types
 
 
-def require() -> None:
+def require_arrow() -> None:
     import pyarrow
 
     if int(pyarrow.__version__.partition(".")[0]) < OLDEST_PYARROW:

@@ -121,7 +121,7 @@ def _decoded(array: Any, hint: Any = None) -> Any:
     """Returns the same values in Arrow's plain layout: no extension, dictionary, view or run."""
     source = array.type
     if tensors.is_tensor(source):
-        return _decoded(tensors.to_lists(array))
+        return _decoded(tensors.tensors_to_lists(array))
     if objects.is_pickled(source):
         return _decoded(objects.to_array(array.to_pylist(), hint))
     if getattr(source, "extension_name", None) == "arrow.bool8":
@@ -145,7 +145,7 @@ def _to_spark_type(array: Any) -> Any:
     if lists.is_list(source):
         elements = _to_spark_type(array.flatten())
         list_type = pa.list_(_nullable_field(source.value_field, elements))
-        return lists.build(lists.lengths_of(array), elements, lists.null_mask(array), list_type)
+        return lists.build_lists(lists.lengths_of(array), elements, lists.null_mask(array), list_type)
     if pa.types.is_map(source):
         entries = lists.entries_of(array)
         keys, values = (_to_spark_type(child) for child in entries.flatten().flatten())
@@ -208,13 +208,13 @@ def _convert(array: Any, target: Any) -> Any:
 
 def _convert_to_lists(array: Any, target: Any) -> Any:
     if vectors.has_vector_fields(array.type):
-        array = vectors.to_lists(_convert_to_vectors(array, vectors.PLAIN_TYPE))
+        array = vectors.vectors_to_lists(_convert_to_vectors(array, vectors.VECTOR_TYPE))
     elif pa.types.is_map(array.type):
         array = lists.entries_of(array)
     if not lists.is_list(array.type):
         raise ValueError(f"{array.type} is not a list")
     elements = _convert_field(array.flatten(), target.value_field)
-    return lists.build(lists.lengths_of(array), elements, lists.null_mask(array), target)
+    return lists.build_lists(lists.lengths_of(array), elements, lists.null_mask(array), target)
 
 
 def _convert_to_maps(array: Any, target: Any) -> Any:
@@ -245,9 +245,9 @@ def _build_maps(entries: Any, keys: Any, values: Any, map_type: Any) -> Any:
 
 def _convert_to_vectors(array: Any, target: Any) -> Any:
     if lists.is_list(array.type):
-        array = vectors.from_lists(array)
+        array = vectors.vectors_from_lists(array)
     result = _convert_to_structs(array, target)
-    vectors.check(result)
+    vectors.check_vectors(result)
     return result
 
 

@@ -24,7 +24,7 @@ def null_mask(array: Any) -> Any:
     return array.is_null() if array.null_count else None
 
 
-def build(lengths: Any, elements: Any, nulls: Any = None, list_type: Any = None) -> Any:
+def build_lists(lengths: Any, elements: Any, nulls: Any = None, list_type: Any = None) -> Any:
     """Returns lists of these lengths. `nulls` marks those that are null."""
     if len(elements) > _MAX_ELEMENTS:
         raise ValueError(f"one batch has {len(elements):,} elements, which is more than Spark can take")
@@ -39,7 +39,7 @@ def build(lengths: Any, elements: Any, nulls: Any = None, list_type: Any = None)
 
 def build_maps(lengths: Any, keys: Any, values: Any, nulls: Any, map_type: Any) -> Any:
     entries = pa.StructArray.from_arrays([keys, values], fields=[map_type.key_field, map_type.item_field])
-    return build(lengths, entries, nulls, map_type)
+    return build_lists(lengths, entries, nulls, map_type)
 
 
 def entries_of(maps: Any) -> Any:

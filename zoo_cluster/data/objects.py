@@ -85,7 +85,9 @@ def _is_map(hint: Any) -> bool:
 def _from_numpy(values: np.ndarray, hint: Any) -> Any:
     if values.ndim > 1:
         rows, width, *rest = values.shape
-        return lists.build(np.full(rows, width), to_array(values.reshape(rows * width, *rest), _element_hint(hint)))
+        return lists.build_lists(
+            np.full(rows, width), to_array(values.reshape(rows * width, *rest), _element_hint(hint))
+        )
     if values.dtype.kind == "S":
         return _from_padded_bytes(values)
     if values.dtype.kind in "UT":
@@ -142,11 +144,11 @@ def _from_sequences(values: Any, hint: Any) -> Any:
     filled = [row if isinstance(row, (list, tuple)) else np.asarray(row) for row in present if len(row)]
     layouts = {(row.dtype, row.shape[1:]) if isinstance(row, np.ndarray) else None for row in filled}
     if len(layouts) == 1 and None not in layouts:  # of mixed types, NumPy would round the integers
-        return lists.build(lengths, to_array(np.concatenate(filled), _element_hint(hint)), nulls)
+        return lists.build_lists(lengths, to_array(np.concatenate(filled), _element_hint(hint)), nulls)
     items = [item for row in filled for item in row]
     if hint is None and items and all(map(_is_pair, items)):
         return _from_pairs(rows, nulls, hint)
-    return lists.build(lengths, to_array(items, _element_hint(hint)), nulls)
+    return lists.build_lists(lengths, to_array(items, _element_hint(hint)), nulls)
 
 
 def _is_pair(item: Any) -> bool:

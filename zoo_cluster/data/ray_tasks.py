@@ -76,7 +76,7 @@ def with_tensors(table: Any, vector_sizes: dict[str, int]) -> Any:
 
         from . import vectors
 
-        elements = vectors.to_lists(table.column(name).combine_chunks()).flatten().to_numpy()
+        elements = vectors.vectors_to_lists(table.column(name).combine_chunks()).flatten().to_numpy()
         tensors = ArrowTensorArray.from_numpy(elements.reshape(len(table), size))
         table = table.set_column(table.schema.get_field_index(name), name, tensors)
     return table
@@ -84,7 +84,7 @@ def with_tensors(table: Any, vector_sizes: dict[str, int]) -> Any:
 
 def stage_block(name: str, block: Any, schema: Any) -> StagedBlock | Refusal:
     """Writes a block of Arrow or pandas to this node's store: in this schema, or else in the nearest one of Spark."""
-    arrow_version.require()
+    arrow_version.require_arrow()
     from . import conversion
 
     table = _as_arrow(block)

@@ -69,7 +69,7 @@ def field_for(array: Any, field: Any, allowed_nulls: int = 0) -> Any:
 def _restore_lists(array: Any, source: Any, origin: Origin) -> Any:
     elements = restore(array.flatten(), None if source is None else source.flatten(), origin)
     field = field_for(elements, (array if source is None else source).type.value_field)
-    return lists.build(lists.lengths_of(array), elements, lists.null_mask(array), pa.list_(field))
+    return lists.build_lists(lists.lengths_of(array), elements, lists.null_mask(array), pa.list_(field))
 
 
 def _restore_maps(array: Any, source: Any, origin: Origin) -> Any:

@@ -38,13 +38,13 @@ def write_blocks(
     """
     from pyspark import TaskContext
 
-    arrow_version.require()
+    arrow_version.require_arrow()
     task = TaskContext.get()
     stores = [Store(**plain) for plain in plain_stores]
     writer = _BlockWriter(stores, secret, task.partitionId() + task.attemptNumber())
     smallest_store_bytes = min(store.object_store_bytes for store in stores)
     cutter = _BlockCutter(min(MAX_BLOCK_BYTES, smallest_store_bytes // MIN_BLOCKS_PER_OBJECT_STORE), dense_columns)
-    retyped_batches = (conversion.retype(zones.readable(batch), retyped) for batch in batches if len(batch))
+    retyped_batches = (conversion.retype(zones.with_known_zones(batch), retyped) for batch in batches if len(batch))
     for index, block in itertools.groupby(cutter.cut(retyped_batches), key=lambda piece: piece[0]):
         name = f"{prefix}-{task.taskAttemptId()}-{index}"
         holders, rows = writer.write(name, (batch for _, batch in block))
@@ -86,7 +86,7 @@ class _BlockCutter:
         for name, seen in self.vector_sizes.items():
             from . import vectors
 
-            sizes = vectors.sizes_of(batch.column(name))
+            sizes = vectors.vector_sizes(batch.column(name))
             extremes = [*seen, int(sizes.min()), int(sizes.max())]
             self.vector_sizes[name] = [min(extremes), max(extremes)]
             row_bytes += max(0, *extremes) * _DOUBLE_BYTES

@@ -44,7 +44,7 @@ class Streaming:
 
     def map_batches(self, df: Any, fn: Any, schema: Any, batch_size: int | None, **options: Any) -> Any:
         schemas.require_libraries()
-        arrow_version.require()
+        arrow_version.require_arrow()
         _check_frame(df)
         streaming_options.check_batch_size(batch_size)
         spark_schema = schemas.parse_schema(df.sparkSession, schema)

@@ -56,12 +56,14 @@ def map_partition(
     """The function that mapInArrow runs."""
     from pyspark import TaskContext
 
-    arrow_version.require()
+    arrow_version.require_arrow()
     dispatcher = codec.from_plain(DispatcherAddress, plain_dispatcher)
     join = JoinPool(pool_id, uuid.uuid4().hex, TaskContext.get().stageId(), network.host_name())
     task_input = TaskInput(batches)
     tables: Iterable[pa.Table]
-    tables = (pa.table(zones.readable(batch)).rename_columns(column_names) for batch in task_input if len(batch))
+    tables = (
+        pa.table(zones.with_known_zones(batch)).rename_columns(column_names) for batch in task_input if len(batch)
+    )
     if batch_size is not None:
         tables = rebatch(tables, batch_size)
     pipeline = _Pipeline(partial(_Lane, dispatcher, join, partial(lend_slot, archive, plain_cluster)))

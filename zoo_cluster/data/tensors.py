@@ -14,7 +14,7 @@ def is_tensor(arrow_type: Any) -> bool:
     return getattr(arrow_type, "extension_name", None) in (*_FIXED_SHAPE, _VARYING_SHAPE)
 
 
-def to_lists(tensors: Any) -> Any:
+def tensors_to_lists(tensors: Any) -> Any:
     """Returns one level of lists for each dimension, over the same elements."""
     if tensors.type.extension_name == _VARYING_SHAPE:
         elements, shapes = _split_varying(tensors)
@@ -25,8 +25,8 @@ def to_lists(tensors: Any) -> Any:
         return elements
     for dimension in range(dimensions - 1, 0, -1):
         lists_per_row = shapes[:, :dimension].prod(axis=1)
-        elements = lists.build(np.repeat(shapes[:, dimension], lists_per_row), elements)
-    return lists.build(shapes[:, 0], elements, lists.null_mask(tensors))
+        elements = lists.build_lists(np.repeat(shapes[:, dimension], lists_per_row), elements)
+    return lists.build_lists(shapes[:, 0], elements, lists.null_mask(tensors))
 
 
 def _is_valid(tensors: Any) -> Any:

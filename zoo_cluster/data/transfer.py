@@ -108,7 +108,7 @@ class DataTransfer:
 
     def _check_can_run(self) -> None:
         schemas.require_libraries()
-        arrow_version.require()
+        arrow_version.require_arrow()
         self._stores.require_task_slot()
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 from . import lists
 from .schemas import ml_type_name
 
-PLAIN_TYPE = pa.struct(
+VECTOR_TYPE = pa.struct(
     {
         "type": pa.int8(),
         "size": pa.int32(),
@@ -16,7 +16,7 @@ PLAIN_TYPE = pa.struct(
         "values": pa.list_(pa.field("element", pa.float64(), nullable=False)),
     }
 )
-_FIELD_NAMES = [field.name for field in PLAIN_TYPE]
+_FIELD_NAMES = [field.name for field in VECTOR_TYPE]
 NULL_SIZE = -1
 _SPARSE = 0
 _DENSE = 1
@@ -32,14 +32,14 @@ def has_vector_fields(arrow_type: Any) -> bool:
     return pa.types.is_struct(arrow_type) and sorted(field.name for field in arrow_type) == sorted(_FIELD_NAMES)
 
 
-def from_lists(values: Any) -> Any:
+def vectors_from_lists(values: Any) -> Any:
     """Returns the fields of dense vectors, still with the lists' own type of element."""
     types = pa.array(np.full(len(values), _DENSE, np.int8))
     unused = pa.nulls(len(values))
     return pa.StructArray.from_arrays([types, unused, unused, values], _FIELD_NAMES, mask=lists.null_mask(values))
 
 
-def sizes_of(vectors: Any) -> Any:
+def vector_sizes(vectors: Any) -> Any:
     """Returns each vector's size, or NULL_SIZE."""
     types, sparse_sizes, _, values = vectors.flatten()
     is_sparse = types.fill_null(_DENSE).to_numpy() == _SPARSE
@@ -48,7 +48,7 @@ def sizes_of(vectors: Any) -> Any:
     return sizes
 
 
-def check(vectors: Any) -> None:
+def check_vectors(vectors: Any) -> None:
     """Raises ValueError for structs that are no vectors. Spark would take them, and fail in some later job."""
     types, sizes, indices, values = vectors.drop_null().flatten()
     if values.null_count or not np.isin(types.to_numpy(), (_SPARSE, _DENSE)).all():
@@ -64,13 +64,13 @@ def check(vectors: Any) -> None:
         raise ValueError("a sparse vector has an index outside its size")
 
 
-def to_lists(vectors: Any) -> Any:
+def vectors_to_lists(vectors: Any) -> Any:
     """Returns each vector, dense or sparse, as a list of all its elements."""
     types, _, indices, values = vectors.flatten()
-    sizes = np.maximum(sizes_of(vectors), 0)
+    sizes = np.maximum(vector_sizes(vectors), 0)
     is_sparse = types.fill_null(_DENSE).to_numpy() == _SPARSE
     if not is_sparse.any():
-        return lists.build(sizes, values.flatten(), lists.null_mask(vectors))
+        return lists.build_lists(sizes, values.flatten(), lists.null_mask(vectors))
     counts = lists.lengths_of(values)
     # Each stored value goes to its row's start plus its index. In a dense vector that is its place among the values.
     positions = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -78,4 +78,4 @@ def to_lists(vectors: Any) -> Any:
     positions += np.repeat(np.cumsum(sizes) - sizes, counts)
     elements = np.zeros(sizes.sum())
     elements[positions] = values.flatten().to_numpy()
-    return lists.build(sizes, pa.array(elements), lists.null_mask(vectors))
+    return lists.build_lists(sizes, pa.array(elements), lists.null_mask(vectors))

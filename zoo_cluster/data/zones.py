@@ -11,7 +11,7 @@ from . import conversion, lists
 _OFFSET = re.compile(r"(?:GMT|UTC|UT)?([+-])(\d\d?)(?::?(\d\d))?")
 
 
-def readable(batch: Any) -> Any:
+def with_known_zones(batch: Any) -> Any:
     """Returns a RecordBatch with the same instants, in zones that Arrow, pandas and Python can all use."""
     fields = [field.with_type(lists.rewritten(field.type, _with_known_zone)) for field in batch.schema]
     return conversion.retype(batch, [field for field in fields if field != batch.field(field.name)])
