@@ -12,7 +12,7 @@ import ray
 from pyspark.sql import SparkSession
 from support import lab, wait_for, work
 
-from zoo_cluster.data import to_spark
+from zoo_cluster.data.frames import jobs
 
 pytestmark = [pytest.mark.spark(python="full"), pytest.mark.slow]
 ROWS = 200_000
@@ -156,7 +156,7 @@ def test_no_node_leaves_and_no_cluster_stops_in_the_middle_of_from_spark(spark, 
 def test_to_spark_holds_a_leaving_node_and_gets_over_a_lost_one(spark, start, monkeypatch):
     ctx = start(drain_timeout=0)
     ds = ctx.from_spark(spark.range(0, ROWS, 1, 8))
-    read = to_spark.FrameBuilder._read
+    read = jobs.FrameBuilder._read
     disturbances = []
 
     def disturbed_read(*arguments):
@@ -175,7 +175,7 @@ def test_to_spark_holds_a_leaving_node_and_gets_over_a_lost_one(spark, start, mo
         wait_for(lambda: states(ctx)[node.id] == "DRAINING")
         stays_true(lambda: states(ctx).get(node.id) == "DRAINING", 2)
 
-    monkeypatch.setattr(to_spark.FrameBuilder, "_read", disturbed_read)
+    monkeypatch.setattr(jobs.FrameBuilder, "_read", disturbed_read)
     for disturbance in (kill_node, replace_node):
         disturbances.append(disturbance)
         totals = ctx.to_spark(ds).selectExpr("count(*)", "sum(id)").first()

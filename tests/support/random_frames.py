@@ -6,7 +6,7 @@ from decimal import Decimal
 import pyarrow as pa
 from pyspark.sql import types as T
 
-from zoo_cluster.data import schemas
+from zoo_cluster.data.values import schemas
 
 _START = dt.datetime(1950, 1, 1)
 

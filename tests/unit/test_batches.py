@@ -17,8 +17,9 @@ from ray.data.extensions import ArrowTensorArray
 from support.random_frames import random_schema, random_table
 
 from zoo_cluster import ConfigError
-from zoo_cluster.data import conversion, datasets, parquet, schemas, zones
-from zoo_cluster.data.streaming_actor import BatchFunction
+from zoo_cluster.data.ray import datasets, parquet
+from zoo_cluster.data.streaming.actor import BatchFunction
+from zoo_cluster.data.values import conversion, schemas
 
 pytestmark = pytest.mark.corner
 BIG = 2**60 + 1
@@ -209,7 +210,7 @@ def test_years_after_9999_survive_within_a_struct():
 )
 def test_each_zone_of_a_session_can_be_used(java, hours):
     batch = pa.record_batch({"x": pa.array([[0]]).cast(pa.list_(pa.timestamp("us", java)))})
-    ((moment,),) = zones.with_known_zones(batch)["x"].to_pylist()
+    ((moment,),) = conversion.with_known_zones(batch)["x"].to_pylist()
     assert (moment.timestamp(), moment.utcoffset()) == (0, dt.timedelta(hours=hours))
 
 

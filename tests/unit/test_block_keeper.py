@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 from support import wait_for
 
-from zoo_cluster.data import keeper as keeper_module
-from zoo_cluster.data.keeper import BlockKeeper, BlockSet
-from zoo_cluster.data.placement import Store
-from zoo_cluster.node.block_store import BlockServer
+from zoo_cluster.data.frames import stores as keeper_module
+from zoo_cluster.data.frames.stores import BlockKeeper, BlockSet
+from zoo_cluster.node.block_store import BlockServer, Store
 
 BLOCK = "prefix-0"
 

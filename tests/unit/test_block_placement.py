@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from zoo_cluster.data.placement import Store, next_copy
+from zoo_cluster.node.block_store import Store, next_copy
 
 DRIVER = Store("driver", "driver-host", None, address="driver:1")
 

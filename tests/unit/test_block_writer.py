@@ -10,9 +10,8 @@ import pytest
 from support import lab, need
 
 from zoo_cluster import ConfigError
-from zoo_cluster.data import block_io, ray_tasks, spark_tasks
-from zoo_cluster.data.placement import Store
-from zoo_cluster.node.block_store import BlockServer
+from zoo_cluster.data.frames import tasks
+from zoo_cluster.node.block_store import BlockServer, Store
 from zoo_cluster.wire import network
 
 SECRET = "secret"
@@ -39,13 +38,13 @@ def start_store(tmp_path):
 
 
 def write(stores):
-    return spark_tasks._BlockWriter(list(stores), SECRET, 0).write("block", iter(TABLE.to_batches(10_000)))
+    return tasks._BlockWriter(list(stores), SECRET, 0).write("block", iter(TABLE.to_batches(10_000)))
 
 
 def test_a_block_that_outgrows_its_disk_goes_whole_to_another(start_store):
     here, small, large = start_store(network.host_name(), "3m"), start_store("small", "3m"), start_store("large", "50m")
     assert write([here, small, large]) == ([large], len(TABLE))
-    assert block_io.read_file(f"{large.folder}/block", len(TABLE)) == TABLE
+    assert tasks.read_file(f"{large.folder}/block", len(TABLE)) == TABLE
     assert os.listdir(here.folder) == os.listdir(small.folder) == []
 
 
@@ -61,8 +60,8 @@ def test_without_room_the_error_names_each_host_and_folder(start_store):
 @pytest.mark.parametrize(
     "task",
     [
-        lambda: next(spark_tasks.write_blocks(b"", "prefix", SECRET, [], pa.schema([]), [], [])),
-        lambda: ray_tasks.stage_block("block", TABLE, None),
+        lambda: next(tasks.write_blocks(b"", "prefix", SECRET, [], pa.schema([]), [], [])),
+        lambda: tasks.stage_block("block", TABLE, None),
     ],
 )
 def test_a_task_with_an_old_pyarrow_names_its_host(task, monkeypatch):

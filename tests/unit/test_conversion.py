@@ -11,7 +11,7 @@ from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 from support.random_frames import random_schema, random_table
 
 from zoo_cluster import ConfigError
-from zoo_cluster.data import conversion, schemas
+from zoo_cluster.data.values import conversion, schemas
 
 pytestmark = pytest.mark.corner
 UTC = dt.timezone.utc

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 from support import wait_for
 
-from zoo_cluster.driver.port_forwards import PortForwards
+from zoo_cluster.driver.forwarder import PortForwards
 from zoo_cluster.node.block_store import BlockServer
 from zoo_cluster.wire import network
 from zoo_cluster.wire.errors import ClusterError

@@ -16,8 +16,7 @@ import pytest
 from zoo_cluster import ConfigError
 from zoo_cluster.storage import disks, node_environment, plain_paths, program
 from zoo_cluster.storage.filesystem import LocalOrServed
-from zoo_cluster.storage.remote_folder import RemoteFolder
-from zoo_cluster.storage.route import Route
+from zoo_cluster.storage.remote import RemoteFolder, Route
 from zoo_cluster.storage.service import StorageService
 from zoo_cluster.wire.messages.storage import CreateDir, DeleteDir, DeleteFile, Grant, ListDir, Move, Stat
 

@@ -25,10 +25,9 @@ from support import need, wait_for
 
 from zoo_cluster import ClusterError, ConfigError, get_storage
 from zoo_cluster.storage import filesystem, location, node_environment
-from zoo_cluster.storage.remote_folder import RemoteFolder
-from zoo_cluster.storage.route import Route
+from zoo_cluster.storage.folder import HIDDEN_PREFIX
+from zoo_cluster.storage.remote import RemoteFolder, Route
 from zoo_cluster.storage.service import StorageService
-from zoo_cluster.storage.staged_file import HIDDEN_PREFIX
 from zoo_cluster.wire import settings
 
 PYARROWS_COPY_FILES = pyarrow.fs.copy_files  # a node's file system replaces it
@@ -249,7 +248,7 @@ def test_a_stream_that_is_dropped_stores_nothing(fs, root):
 
 
 def test_a_killed_writer_leaves_nothing(node_fs, root):
-    script = "import zoo_cluster.storage.route as r; r.Route.is_shared = lambda *_: False; "
+    script = "import zoo_cluster.storage.remote as r; r.Route.is_shared = lambda *_: False; "
     script += "import zoo_cluster; f = zoo_cluster.get_storage().filesystem.open_output_stream('file'); "
     script += "f.write(bytes(5_000_000)); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as writer:

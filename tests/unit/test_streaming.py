@@ -9,11 +9,10 @@ import pyarrow as pa
 import pytest
 
 from zoo_cluster import ConfigError
-from zoo_cluster.data.streaming_actor import BatchFunction
-from zoo_cluster.data.streaming_options import PoolSpec, build_pool_spec, check_batch_size
-from zoo_cluster.data.streaming_pool import LEASES_PER_ACTOR, ActorState, Lease, Pool
-from zoo_cluster.data.streaming_scaler import ClusterView, Scaler
-from zoo_cluster.data.streaming_task import rebatch
+from zoo_cluster.data.streaming.actor import BatchFunction
+from zoo_cluster.data.streaming.pools import LEASES_PER_ACTOR, ActorState, ClusterView, Lease, Pool, Scaler
+from zoo_cluster.data.streaming.service import PoolSpec, build_pool_spec, check_batch_size
+from zoo_cluster.data.streaming.task import rebatch
 from zoo_cluster.wire.messages.streaming import ActorAddress, JoinPool
 from zoo_cluster.wire.states import NodeState
 from zoo_cluster.wire.views import NodeView

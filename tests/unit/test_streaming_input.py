@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 from support import wait_for
 
-from zoo_cluster.data.streaming_input import TaskInput
+from zoo_cluster.data.streaming.task import TaskInput
 
 ROWS_PER_MIB = 2**20 // 8
 

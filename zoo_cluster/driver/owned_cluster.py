@@ -10,8 +10,8 @@ from typing import Any
 from ..controller.log_folder import make_run_folder
 from ..controller.service import ControllerService
 from ..controller.status import ClusterLabels
-from ..data.streaming import Streaming
-from ..data.transfer import DataTransfer
+from ..data.frames.transfer import DataTransfer
+from ..data.streaming.service import Streaming
 from ..node import bundle
 from ..storage.service import StorageService
 from ..wire import network
@@ -25,13 +25,12 @@ from . import exit_hooks, heap
 from .cluster_spec import DropInOptions, build_cluster_spec, open_driver_port
 from .config_watcher import ConfigWatcher
 from .driver_checks import check_driver, driver_share
-from .forwarder import Forwarder, Target
+from .forwarder import Forwarder, PortForwards, Target
 from .hooks import DriverHooks
 from .launchers.base import Launcher
 from .launchers.connect import ConnectLauncher
 from .launchers.rdd import RddLauncher
 from .local_handle import LocalHandle
-from .port_forwards import PortForwards
 from .ray import auth, subscriptions
 from .ray_driver import RayDriver
 from .ray_session import RaySession

@@ -5,15 +5,25 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from typing import BinaryIO
 
-from ..wire import network, tunnel
+from ..wire import network
 from ..wire.calls import Call, Reply, Request, Result, refuse
 from ..wire.channel import Channel
-from ..wire.messages.blocks import MISSING_BLOCK, BlockRequest, DropBlocks, FetchBlock, GetBlock, PutBlock
-from ..wire.messages.tunnel import OpenTunnel
+from ..wire.messages.blocks import (
+    MISSING_BLOCK,
+    READY,
+    BlockRequest,
+    DropBlocks,
+    FetchBlock,
+    GetBlock,
+    OpenTunnel,
+    PutBlock,
+)
+from ..wire.relay import relay
 from ..wire.threaded_server import ThreadedServer
 
 CHUNK_BYTES = 2**20
@@ -82,7 +92,7 @@ class BlockServer:
     def _answer(self, channel: Channel, call_id: int, request: BlockRequest | OpenTunnel) -> None:
         match request:
             case OpenTunnel():
-                tunnel.serve(channel, call_id, request)
+                serve(channel, call_id, request)
                 return
             case GetBlock():
                 self._send_block(channel, call_id, request)
@@ -225,3 +235,98 @@ class BlockStore:
             raise error_class(f"{self.address}: {reply.error}")
         channel.socket.settimeout(STALL_TIMEOUT_S)  # for the raw bytes that may follow
         return request.decode_result(reply.result)
+
+
+# Where the copies of a block go, so that the loss of one node, executor or host leaves one.
+
+
+COPIES = 2
+
+
+@dataclass(frozen=True)
+class Store:
+    """The block store of one node."""
+
+    node_id: str
+    host: str
+    executor: str | None  # None on the driver
+    folder: str = ""
+    address: str | None = None  # None while it does not answer. Its files outlast a restart of Ray
+    ray_node_id: str | None = None
+    is_leaving: bool = False
+    cores: int = 1
+    object_store_bytes: int = 0
+
+    @property
+    def is_lasting(self) -> bool:
+        """Tells whether a copy here counts. The driver's node is only a last resort."""
+        return self.executor is not None and not self.is_leaving
+
+    @property
+    def takes_blocks(self) -> bool:
+        return self.is_lasting and self.address is not None
+
+
+def _spread(holders: Sequence[Store]) -> tuple[int, int, int]:
+    """Ranks a set of copies: two hosts are better than two executors, and those than two nodes."""
+    hosts = {store.host for store in holders}
+    executors = {store.executor for store in holders}
+    return min(len(hosts), COPIES), min(len(executors), COPIES), min(len(holders), COPIES)
+
+
+def next_copy(holders: Sequence[Store], stores: Sequence[Store], turn: int) -> Store | None:
+    """Returns the store that should get one more copy, if that makes the block safer. `turn` rotates among equals."""
+    lasting = [store for store in holders if store.is_lasting]
+    spreads = {store: _spread([*lasting, store]) for store in stores if store.takes_blocks and store not in holders}
+    best = max(spreads.values(), default=_spread([]))
+    if best > _spread(lasting):
+        equals = [store for store, spread in spreads.items() if spread == best]
+        return equals[turn % len(equals)]
+    if all(store.is_leaving for store in holders):
+        on_driver = [store for store in stores if store.executor is None and store.address and not store.is_leaving]
+        return on_driver[0] if on_driver else None
+    return None
+
+
+# Carries connections to the ports on a node's loopback, for those with the secret.
+#
+# A tunnel enters by the port of the node's block store, so that it takes no further port of `port_range`.
+
+
+CONNECT_TIMEOUT_S = 10.0
+REPLY_TIMEOUT_S = 30.0
+LOOPBACK_ADDRESSES = ("127.0.0.1", "::1")
+
+
+def serve(channel: Channel, call_id: int, request: OpenTunnel) -> None:
+    """The node's end, for a caller that has proved itself. It connects to nothing but its own loopback."""
+    with _connect_to_loopback(request.port) as local:
+        channel.send(Reply.success(call_id))
+        if channel.socket.recv(len(READY)) == READY:
+            relay(channel.socket, local)
+
+
+def _connect_to_loopback(port: int) -> socket.socket:
+    errors = []
+    for address in LOOPBACK_ADDRESSES:
+        try:
+            return socket.create_connection((address, port), CONNECT_TIMEOUT_S)
+        except OSError as error:
+            errors.append(error.strerror or str(error))
+    raise ConnectionError(f"nothing answers at port {port} of its loopback ({errors[0]})")
+
+
+def open_tunnel(server: tuple[str, int], secret: str, port: int) -> socket.socket:
+    """Returns a connection to that port on the server's loopback. Every failure is an OSError."""
+    server_ip, server_port = server
+    channel = Channel.connect([server_ip], server_port, secret, CONNECT_TIMEOUT_S)
+    with ExitStack() as on_failure:
+        on_failure.callback(channel.close)
+        channel.send(Call.of(0, OpenTunnel(port)))
+        reply: Reply = channel.receive(Reply, REPLY_TIMEOUT_S)
+        if reply.error is not None:
+            raise ConnectionError(reply.error)
+        channel.socket.setblocking(True)
+        channel.socket.sendall(READY)
+        on_failure.pop_all()
+    return channel.socket

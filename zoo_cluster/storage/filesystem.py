@@ -31,13 +31,12 @@ from ..wire.messages.storage import (
     Move,
     Stat,
 )
-from . import checkpoint_upload, disks, program, upload
+from . import disks, program, writing
 from .folder import Folder
 from .grants import Grants
-from .output_stream import OutputStream
 from .program import Address
-from .remote_folder import RemoteFolder
-from .route import Route
+from .remote import RemoteFolder, Route
+from .writing import OutputStream
 
 PICKLE_VERSION = 2
 READ_AHEAD_BYTES = 2**16
@@ -57,7 +56,7 @@ class _Handler(FileSystemHandler):
         self._writable = writable
         self._key = key  # copies of one file system share what is known of its paths
         if not program.is_beside_driver():
-            checkpoint_upload.divert_to(_Handler)
+            writing.divert_to(_Handler)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Handler) and (other._key, other._address) == (self._key, self._address)
@@ -159,7 +158,7 @@ class _Handler(FileSystemHandler):
         return pyarrow.PythonFile(OutputStream(path, writer), mode="w")
 
     def upload(self, local_path: str, path: str) -> None:
-        upload.upload(self._folder(path), local_path, self._absolute(path))
+        writing.upload(self._folder(path), local_path, self._absolute(path))
 
     def _absolute(self, path: str) -> str:
         return os.path.join(self._root, path)

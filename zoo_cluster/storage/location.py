@@ -1,7 +1,10 @@
 """Turns the setting `storage` into a path and a PyArrow file system."""
 
 import os
+import socket
+import uuid
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..wire.errors import ConfigError
@@ -63,3 +66,91 @@ def open_storage(location: str) -> Storage:
 def without_query(uri: str) -> str:
     """For messages, because a query may hold a signature."""
     return uri.partition("?")[0]
+
+
+# Proves that the driver and the nodes all read and write the same store.
+
+
+CHECK_TIMEOUT_S = 60.0
+HOSTS_TO_NAME = 5
+
+
+class StoreCheck:
+    """Checks each node once, so that a store which fails costs seconds instead of the first checkpoint."""
+
+    def __init__(self, uri: str) -> None:
+        self._uri = uri
+        self._passed_node_ids: set[str] = set()
+
+    def check_new_nodes(self) -> None:
+        """Raises ConfigError with the hosts that cannot use the store. This process must be connected to Ray."""
+        import ray
+
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self._passed_node_ids]
+        if not nodes:
+            return
+        storage = open_storage(self._uri)
+        probe_dir = f"{storage.path.rstrip('/')}/.zoo_cluster-check-{uuid.uuid4().hex}"
+        try:
+            storage.filesystem.create_dir(probe_dir)
+            _write_probe(storage.filesystem, f"{probe_dir}/driver")
+        except OSError as error:
+            raise ConfigError(
+                f"storage: the driver cannot write to {without_query(self._uri)}: {error}\n"
+                "Check the URI, and the credentials in the driver's own environment."
+            ) from None
+        try:
+            failures = self._probe_from(nodes, probe_dir)
+        finally:
+            with suppress(OSError):
+                storage.filesystem.delete_dir(probe_dir)
+        if failures:
+            lines = [f"  {host}: {reason}" for host, reason in sorted(failures.items())[:HOSTS_TO_NAME]]
+            raise ConfigError(
+                f"storage: {len(failures)} of the cluster's hosts cannot use {without_query(self._uri)}:\n"
+                + "\n".join(lines)
+                + "\nPass credentials to the nodes with the setting `env`, or set `storage` to a folder on the driver."
+            )
+
+    def _probe_from(self, nodes: list[dict[str, Any]], probe_dir: str) -> dict[str, str]:
+        """Returns what went wrong, by host."""
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        task = ray.remote(num_cpus=0, max_retries=0)(_probe)
+        probes = {}
+        for node in nodes:
+            on_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            probes[task.options(scheduling_strategy=on_node).remote(self._uri, probe_dir)] = node
+        answered, silent = ray.wait(list(probes), num_returns=len(probes), timeout=CHECK_TIMEOUT_S)
+        failures = {}
+        for probe in silent:
+            ray.cancel(probe, force=True)
+            failures[probes[probe]["NodeManagerHostname"]] = f"no answer within {CHECK_TIMEOUT_S:g} s"
+        for probe in answered:
+            node = probes[probe]
+            try:
+                ray.get(probe)
+            except ray.exceptions.RayTaskError as error:
+                failures[node["NodeManagerHostname"]] = str(error.cause)
+            except ray.exceptions.RayError:
+                continue  # the node is lost or leaving, which says nothing of the store
+            else:
+                self._passed_node_ids.add(node["NodeID"])
+        return failures
+
+
+def _probe(uri: str, probe_dir: str) -> None:
+    """Runs on a node."""
+    filesystem = open_storage(uri).filesystem
+    try:
+        with filesystem.open_input_stream(f"{probe_dir}/driver") as file:
+            file.read()
+    except FileNotFoundError:
+        raise OSError("it does not see a file that the driver has just written there") from None
+    _write_probe(filesystem, f"{probe_dir}/{uuid.uuid4().hex}")
+
+
+def _write_probe(filesystem: Any, path: str) -> None:
+    with filesystem.open_output_stream(path) as file:
+        file.write(socket.gethostname().encode())

@@ -5,8 +5,7 @@ import os
 from ..wire.errors import ClusterError
 from . import location, node_environment, program
 from .folder import Folder
-from .location import Storage
-from .store_check import StoreCheck
+from .location import Storage, StoreCheck
 
 
 def get_storage() -> Storage:

@@ -20,7 +20,7 @@ from ..node.linux.node_dir import MARKER
 from ..wire.messages.storage import Endpoint, Stat
 from . import disks, location, node_environment, program
 from .filesystem import LocalOrServed, PlainPathHandler, open_folder
-from .remote_folder import RemoteFolder
+from .remote import RemoteFolder
 
 LOCAL_SCHEME = re.compile("^local:(//)?")
 OTHER_SCHEME = re.compile("^(file:|[a-zA-Z][a-zA-Z0-9+.-]*://)")

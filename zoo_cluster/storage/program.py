@@ -14,7 +14,7 @@ from ..wire import network
 from ..wire.messages.storage import Endpoint
 from . import file_apis, grants, node_environment
 from .folder import Folder
-from .server import StorageServer
+from .remote import StorageServer
 
 Address = tuple[str, int]
 

@@ -10,9 +10,8 @@ from ..wire.messages.storage import Endpoint
 from ..wire.threaded_server import ThreadedServer
 from . import grants, location, node_environment
 from .folder import Folder
-from .location import Storage
-from .server import StorageServer
-from .store_check import StoreCheck
+from .location import Storage, StoreCheck
+from .remote import StorageServer
 
 
 class StorageService:

@@ -10,8 +10,7 @@ from ...wire import codec
 from ...wire.allocation import Allocation, Shape
 from ...wire.messages.launcher import AllocationChanged, ApplicationEnded, TasksEnded
 from ...wire.specs import ClusterSpec
-from ..spark.connect import ConnectApp
-from ..spark.connect_jobs import BackgroundCall, Job
+from ..spark.connect import BackgroundCall, ConnectApp, Job
 from .base import Launcher, for_driver_node
 
 POLL_S = 0.1

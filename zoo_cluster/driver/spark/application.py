@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ...wire.allocation import Allocation, Executor
 from ...wire.specs import Container
+from . import conf as profiles
 from . import conf as spark_conf
-from . import profiles
 
 DEFAULT_EXECUTOR_INSTANCES = 2  # Spark's, on YARN and Kubernetes
 

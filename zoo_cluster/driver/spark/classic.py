@@ -13,9 +13,10 @@ from ...wire import network
 from ...wire.allocation import Allocation, Executor
 from ...wire.errors import StartupError
 from . import conf as spark_conf
-from . import jobs, standalone
+from . import executors as standalone
+from . import jobs
 from .application import Application, ExecutorCounts, Outcome
-from .executor_list import ExecutorList
+from .executors import ExecutorList
 
 
 def is_stopped(context: Any) -> bool:

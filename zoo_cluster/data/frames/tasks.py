@@ -1,0 +1,372 @@
+"""What Spark's tasks do in a transfer: write blocks to the stores, or read them. A block is an Arrow stream.
+
+A task that can see a store's folder uses the files there. Any other calls the store.
+The package may be loaded under another name here, so arguments and results are plain values.
+"""
+
+import io
+import itertools
+import json
+import mmap
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import ray
+
+from ...node import block_store
+from ...node.block_store import BlockStore, Store, explain
+from ...node.linux import node_dir
+from ...node.ray import gcs
+from ...wire import network
+from ...wire.errors import ClusterError
+from ..values import conversion, schemas
+
+MAX_BLOCK_BYTES = 64 * 2**20
+MIN_BLOCKS_PER_OBJECT_STORE = 8
+WRITTEN_BLOCK_SCHEMA = "name string, node_ids array<string>, rows long, vector_sizes string"
+_DOUBLE_BYTES = 8
+
+
+def write_blocks(
+    archive: bytes,
+    prefix: str,
+    secret: str,
+    plain_stores: list[dict[str, Any]],
+    retyped: Any,
+    dense_columns: list[str],
+    batches: Iterable[Any],
+) -> Iterator[Any]:
+    """Yields where each block went. Spark keeps that from one attempt only, so a retry adds no rows.
+
+    `retyped` is a schema of the columns that Ray gets with other types than Spark sends.
+    """
+    from pyspark import TaskContext
+
+    schemas.require_arrow()
+    task = TaskContext.get()
+    stores = [Store(**plain) for plain in plain_stores]
+    writer = _BlockWriter(stores, secret, task.partitionId() + task.attemptNumber())
+    smallest_store_bytes = min(store.object_store_bytes for store in stores)
+    cutter = _BlockCutter(min(MAX_BLOCK_BYTES, smallest_store_bytes // MIN_BLOCKS_PER_OBJECT_STORE), dense_columns)
+    retyped_batches = (
+        conversion.retype(conversion.with_known_zones(batch), retyped) for batch in batches if len(batch)
+    )
+    for index, block in itertools.groupby(cutter.cut(retyped_batches), key=lambda piece: piece[0]):
+        name = f"{prefix}-{task.taskAttemptId()}-{index}"
+        holders, rows = writer.write(name, (batch for _, batch in block))
+        written = {
+            "name": name,
+            "node_ids": [store.node_id for store in holders],
+            "rows": rows,
+            "vector_sizes": json.dumps(cutter.vector_sizes),
+        }
+        yield pa.RecordBatch.from_pylist([written])
+
+
+class _BlockCutter:
+    """Numbers batches by the block that they belong to, and splits those that are larger than a block.
+
+    Sparse vectors are stored as they are, but count with the size that they will have in Ray.
+    """
+
+    def __init__(self, block_bytes: int, dense_columns: list[str]) -> None:
+        self._block_bytes = block_bytes
+        self.vector_sizes: dict[str, list[int]] = {name: [] for name in dense_columns}  # the least and the greatest
+
+    def cut(self, batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        index = 0
+        filled_bytes = 0.0
+        for batch in batches:
+            row_bytes = max(1.0, batch.get_total_buffer_size() / len(batch)) + self._dense_row_bytes(batch)
+            step = max(1, int(self._block_bytes / row_bytes))
+            for start in range(0, len(batch), step):
+                piece = batch.slice(start, step)
+                if filled_bytes and filled_bytes + len(piece) * row_bytes > self._block_bytes:
+                    index += 1
+                    filled_bytes = 0
+                filled_bytes += len(piece) * row_bytes
+                yield index, piece
+
+    def _dense_row_bytes(self, batch: Any) -> int:
+        row_bytes = 0
+        for name, seen in self.vector_sizes.items():
+            from ..values import nested
+
+            sizes = nested.vector_sizes(batch.column(name))
+            extremes = [*seen, int(sizes.min()), int(sizes.max())]
+            self.vector_sizes[name] = [min(extremes), max(extremes)]
+            row_bytes += max(0, *extremes) * _DOUBLE_BYTES
+        return row_bytes
+
+
+class _BlockWriter:
+    """Writes each block to a store on this host if there is one, and a copy to another. A full one is left out."""
+
+    def __init__(self, stores: list[Store], secret: str, turn: int) -> None:
+        self._stores = stores  # those that have not failed in this task
+        self._failures: list[str] = []
+        self._secret = secret
+        self._turn = turn
+
+    def write(self, name: str, batches: Iterator[Any]) -> tuple[list[Store], int]:
+        """Returns the stores that have the block, and its number of rows."""
+        self._turn += 1
+        here = [store for store in self._stores if store.host == network.host_name()]
+        visible = [store for store in here if os.access(store.folder, os.W_OK)]
+        if not visible:
+            sink = pa.BufferOutputStream()
+            rows = write(sink, batches)
+            return self._send(name, memoryview(sink.getvalue()).cast("B"), [], here), rows
+        first = visible[self._turn % len(visible)]
+        path = os.path.join(first.folder, name)
+        rows, data, refusal = write_file_or_buffer(path, batches)
+        if refusal:
+            self._give_up(first, explain(path, refusal))
+        return self._send(name, data, [] if refusal else [first], here), rows
+
+    def _give_up(self, store: Store, reason: str) -> None:
+        self._stores.remove(store)
+        self._failures.append(f"{store.host}: {reason}")
+
+    def _send(self, name: str, data: memoryview, holders: list[Store], here: list[Store]) -> list[Store]:
+        while len(holders) < block_store.COPIES:
+            nearby = [store for store in here if store in self._stores and not holders]
+            target = block_store.next_copy(holders, nearby or self._stores, self._turn)
+            if target is None or target.address is None:
+                break
+            try:
+                BlockStore(target.address, self._secret).put(name, data)
+                holders.append(target)
+            except OSError as error:
+                self._give_up(target, str(error))
+        if not holders:
+            raise OSError(no_room(self._failures))
+        return holders
+
+
+def read_blocks(archive: bytes, secret: str, blocks: Iterable[str]) -> Iterator[Any]:
+    """Each block is JSON: its name, its store's address and folder, and its number of rows."""
+    for name, address, folder, rows in map(json.loads, blocks):
+        try:
+            table = read_file(os.path.join(folder, name), rows)
+        except OSError:
+            table = read_remote(BlockStore(address, secret), name, rows)
+        yield from table.to_batches()
+
+
+# What Ray's tasks do in a transfer: read blocks from the stores, or write them.
+
+
+SPARK_BATCH_BYTES = 4 * 2**20  # what Spark's JVM decodes at a time
+SEARCH_TIMEOUT_S = 15.0  # for a block whose node may be restarting
+SEARCH_PAUSE_S = 0.5
+
+
+@dataclass(frozen=True)
+class StagedBlock:
+    """A block of a Dataset that waits in a store for Spark."""
+
+    ray_node_id: str
+    rows: int
+    source_columns: list[str]
+    schema: Any  # as it was written
+    null_columns: list[str]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A node's disk did not take a block."""
+
+    ray_node_id: str
+    reason: str
+
+
+def _own_path(name: str) -> str:
+    return os.path.join(block_store.folder_in(os.environ[node_dir.MARKER]), name)
+
+
+def load_block(name: str, addresses: list[str], secret: str, rows: int, vector_sizes: dict[str, int]) -> Any:
+    """Returns one chunk, because Ray pickles every chunk of every column each time that it passes a table on."""
+    return with_tensors(_find(name, addresses, secret, rows).combine_chunks(), vector_sizes)
+
+
+def _find(name: str, first_addresses: list[str], secret: str, rows: int) -> Any:
+    """Ray runs the task again when it has lost the object. By then the block may lie in other stores."""
+    with suppress(OSError):
+        return read_file(_own_path(name), rows)
+    deadline = time.monotonic() + SEARCH_TIMEOUT_S
+    while True:
+        is_last_round = time.monotonic() > deadline
+        published = gcs.read_membership()
+        current = published.block_stores if published else first_addresses
+        for address in sorted(current, key=lambda address: address not in first_addresses):
+            with suppress(OSError):
+                return read_remote(block_store.BlockStore(address, secret), name, rows)
+        if is_last_round:
+            raise ClusterError(
+                f"{rows} rows from Spark were lost: no node that had a copy is left "
+                f"(they were first at {' and '.join(first_addresses)}). Call from_spark() again."
+            )
+        time.sleep(SEARCH_PAUSE_S)
+
+
+def with_tensors(table: Any, vector_sizes: dict[str, int]) -> Any:
+    """Returns the table with these columns of ML vectors as Ray's tensors."""
+    for name, size in vector_sizes.items():
+        from ray.data.extensions import ArrowTensorArray
+
+        from ..values import nested
+
+        elements = nested.vectors_to_lists(table.column(name).combine_chunks()).flatten().to_numpy()
+        tensors = ArrowTensorArray.from_numpy(elements.reshape(len(table), size))
+        table = table.set_column(table.schema.get_field_index(name), name, tensors)
+    return table
+
+
+def stage_block(name: str, block: Any, schema: Any) -> StagedBlock | Refusal:
+    """Writes a block of Arrow or pandas to this node's store: in this schema, or else in the nearest one of Spark."""
+    schemas.require_arrow()
+    from ..values import conversion
+
+    table = _as_arrow(block)
+    source_columns = table.schema.names
+    rows = len(table)
+    batch_rows = max(1, rows * SPARK_BATCH_BYTES // max(SPARK_BATCH_BYTES, table.get_total_buffer_size()))
+    # In pieces, since Spark's types have offsets of 32 bits and a whole block may need more.
+    table = pa.Table.from_batches(table.to_batches(batch_rows), table.schema)
+    if schema is None:
+        table = conversion.to_spark_types(table)
+    elif rows:
+        table = conversion.convert(table, schema, fill_missing=True)
+    ray_node_id = ray.get_runtime_context().get_node_id()
+    if rows and table.num_columns:
+        try:
+            write_file(_own_path(name), table.to_batches(batch_rows))
+        except OSError as error:
+            return Refusal(ray_node_id, f"{network.host_name()}: {block_store.explain(_own_path(name), error)}")
+    null_columns = [name for name in table.schema.names if table[name].null_count == rows]
+    return StagedBlock(ray_node_id, rows, source_columns, table.schema, null_columns)
+
+
+def _as_arrow(block: Any) -> Any:
+    if isinstance(block, pa.Table):
+        return block
+    from ray.data.block import BlockAccessor
+
+    return BlockAccessor.for_block(block).to_arrow()
+
+
+# A block of rows in a store. It is Arrow's stream format, which has its own version.
+
+
+def write(sink: Any, batches: Iterable[Any]) -> int:
+    """Writes one batch or more, and returns the number of rows."""
+    batches = iter(batches)
+    first = next(batches)
+    rows = len(first)
+    with pa.ipc.new_stream(sink, first.schema) as writer:
+        writer.write_batch(first)
+        for batch in batches:
+            writer.write_batch(batch)
+            rows += len(batch)
+    return rows
+
+
+def write_file(path: str, batches: Iterable[Any]) -> int:
+    with block_store.storing(path) as file:
+        return write(file, batches)
+
+
+def write_file_or_buffer(path: str, batches: Iterable[Any]) -> tuple[int, memoryview, OSError | None]:
+    """Writes batches that can be had only once. Returns their rows, the block, and why it has no file, if so."""
+    with closing(_Draft(path)) as draft:
+        buffered = io.BufferedWriter(draft, block_store.CHUNK_BYTES)
+        rows = write(buffered, batches)
+        buffered.flush()
+        return rows, draft.finish(), draft.refusal
+
+
+class _Draft(io.RawIOBase):
+    """A block's file that moves to memory when the disk refuses it. Keeping each block in memory would slow all."""
+
+    def __init__(self, path: str) -> None:
+        self.refusal: OSError | None = None
+        self._path = path
+        self._partial = block_store.partial_path(path)
+        self._sink: BinaryIO
+        try:
+            self._sink = open(self._partial, "w+b", buffering=0)
+        except OSError as error:
+            self._sink = io.BytesIO()
+            self.refusal = error
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        try:
+            return self._sink.write(data)
+        except OSError as error:
+            self._move_to_memory(error)
+            return self._sink.write(data)
+
+    def finish(self) -> memoryview:
+        """Gives the file its name, and returns the block."""
+        if not self.refusal:
+            try:
+                os.replace(self._partial, self._path)
+            except OSError as error:
+                self._move_to_memory(error)
+        if isinstance(self._sink, io.BytesIO):
+            return memoryview(self._sink.getvalue())
+        return memoryview(mmap.mmap(self._sink.fileno(), 0, prot=mmap.PROT_READ))
+
+    def close(self) -> None:
+        super().close()
+        self._discard()
+
+    def _move_to_memory(self, refusal: OSError) -> None:
+        self._sink.seek(0)
+        memory = io.BytesIO()
+        shutil.copyfileobj(self._sink, memory)
+        self._discard()
+        self._sink = memory
+        self.refusal = refusal
+
+    def _discard(self) -> None:
+        self._sink.close()
+        with suppress(OSError):
+            os.unlink(self._partial)
+
+
+def no_room(reasons: Iterable[str]) -> str:
+    """Returns the error for a block that every node has refused. Each reason begins with its host."""
+    return (
+        f"No node of Ray could store the rows ({'; '.join(reasons)}). "
+        "If a disk is full, free some space there, or move Spark's local dirs to a larger one."
+    )
+
+
+def read_file(path: str, rows: int) -> Any:
+    return _read(pa.memory_map(path), rows)
+
+
+def read_remote(store: block_store.BlockStore, name: str, rows: int) -> Any:
+    return _read(pa.py_buffer(store.get(name)), rows)
+
+
+def _read(source: Any, rows: int) -> Any:
+    """Raises OSError for a copy that is cut short, so that the caller tries another."""
+    try:
+        table = pa.ipc.open_stream(source).read_all()
+    except pa.ArrowInvalid as error:
+        raise OSError(f"the block is damaged: {error}") from None
+    if len(table) != rows:
+        raise OSError(f"the block has {len(table)} of its {rows} rows")
+    return table
