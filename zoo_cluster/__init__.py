@@ -9,8 +9,8 @@ TYPE_CHECKING = False  # importing `typing` would double the start time of every
 if TYPE_CHECKING:
     from .attachment import attach as attach
     from .context import RayContext as RayContext
-    from .driver.attach import membership as membership
     from .driver.monitor import ClusterMonitor as ClusterMonitor
+    from .node.membership import membership as membership
     from .process import ProcessInfo as ProcessInfo
     from .process import ProcessMonitor as ProcessMonitor
     from .sessions import init_spark_on_local as init_spark_on_local
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _PUBLIC_MODULES = ("process", "spark", "testing", "utils")
 _NAMES_BY_MODULE = {
     "attachment": ["attach"],
-    "driver.attach": ["membership"],
+    "node.membership": ["membership"],
     "context": ["RayContext"],
     "wire.errors": ["ClusterError", "ConfigError", "Evacuate", "HeadLostError", "StartupError", "WaitTimeout"],
     "wire.events": ["Event", "EventKind"],
@@ -45,6 +45,13 @@ _NAMES_BY_MODULE = {
     "view.status": ["Status"],
 }
 __all__ = sorted(name for names in _NAMES_BY_MODULE.values() for name in names)
+
+if __name__ == "zoo_cluster" and str(__spec__.origin).endswith(".pyc"):  # a node's archive, which holds only a part
+    import sys
+
+    from .node.unshipped import UnshippedFinder
+
+    sys.meta_path.append(UnshippedFinder(sys.modules[__name__], [*_PUBLIC_MODULES, *_NAMES_BY_MODULE]))
 
 
 def __getattr__(name: str) -> object:

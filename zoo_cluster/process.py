@@ -185,10 +185,10 @@ class ProcessMonitor:
         if sc is None or spark_app.is_stopped(sc):
             return
         origins = [list(command.origin) for command in self._to_kill]
-        killed_by_executor, _, _ = executor_jobs.run(
+        outcome = executor_jobs.run(
             spark_app.describe(sc), "kill_commands", origins, about="end processes", timeout=CLEAN_UP_TIMEOUT_S
         )
-        killed = {index for indices in killed_by_executor.values() for index in indices}
+        killed = {index for indices in outcome.results.values() for index in indices}
         self._to_kill = [command for index, command in enumerate(self._to_kill) if index not in killed]
 
     @staticmethod

@@ -12,7 +12,6 @@ from support import lab, wait_for, work
 from zoo_cluster import ClusterError, ConfigError
 from zoo_cluster.data.frames import transfer
 from zoo_cluster.data.values import schemas
-from zoo_cluster.driver.spark import arrow
 from zoo_cluster.driver.spark import arrow as spark_arrow
 
 pytestmark = [pytest.mark.spark(python="full"), pytest.mark.slow]
@@ -202,7 +201,7 @@ def test_batches_are_bounded_without_a_change_to_the_session(spark):
     skewed = batches_of(narrow.selectExpr("repeat('x', if(id between 9000 and 9099, 1000000, 1))"))
     assert sum(batch.rows for batch in skewed) == 20_000
     assert max(batch.size for batch in skewed) < batch_mb * 10**6
-    with arrow.counting_rows(spark.sparkContext):
+    with spark_arrow.counting_rows(spark.sparkContext):
         assert spark.conf.get(name, None) is None
     assert spark.sparkContext.getLocalProperty(name) is None
     spark.conf.set(name, 7000)

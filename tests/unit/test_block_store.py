@@ -4,18 +4,16 @@ import os
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass
 
 import pytest
 from support import wait_for
 
-from zoo_cluster.node.block_store import CHUNK_BYTES, BlockServer, BlockStore
+from zoo_cluster.node.block_store import BlockServer, BlockStore
 from zoo_cluster.wire import network
-from zoo_cluster.wire.calls import Call, Reply, Request
-from zoo_cluster.wire.channel import Channel
-from zoo_cluster.wire.codec import ProtocolError
+from zoo_cluster.wire.codec import Message
 from zoo_cluster.wire.messages.blocks import PutBlock
+from zoo_cluster.wire.stream import CHUNK_BYTES, Done, Patience, Stream
 
 SECRET = "secret"
 TIMEOUT_S = 20
@@ -50,9 +48,9 @@ def store(start_store, folder):
 
 def call(store, request):
     ip, port = network.split(store.address)
-    channel = Channel.connect([ip], port, SECRET, TIMEOUT_S)
-    channel.send(Call.of(7, request))
-    return closing(channel)
+    stream = Stream.connect([ip], port, SECRET, Patience(TIMEOUT_S))
+    stream.send(request)
+    return stream
 
 
 @pytest.mark.parametrize("size", [0, 1, 3 * CHUNK_BYTES + 1])
@@ -108,31 +106,29 @@ def test_a_name_that_is_not_a_blocks_is_refused(store, tmp_path, name):
 
 
 def test_a_client_without_the_secret_stores_nothing(store, folder):
-    with pytest.raises(ProtocolError, match="secret"):
+    with pytest.raises(ConnectionError, match="secret"):
         BlockStore(store.address, "guess").put("block", b"rows")
     assert os.listdir(folder) == []
 
 
 @dataclass(frozen=True)
-class CompressBlock(Request[None]):
+class CompressBlock(Message):
     name: str
 
 
-@pytest.mark.parametrize(
-    ("refused", "reason"),
-    [(CompressBlock("block"), "does not know the message 'CompressBlock'"), (PutBlock("block", -1), "not the size")],
-)
-def test_an_unknown_or_senseless_request_is_refused(store, refused, reason):
-    with call(store, refused) as channel:
-        reply = channel.receive(Reply, TIMEOUT_S)
-    assert reply.id == 7
-    assert reason in reply.error
+def test_an_unknown_request_is_refused(store):
+    with (
+        call(store, CompressBlock("block")) as stream,
+        pytest.raises(OSError, match="does not know the message 'Compr"),
+    ):
+        stream.receive(Done)
 
 
 def test_half_a_block_is_never_served_and_not_kept(store, folder):
-    with call(store, PutBlock("block", 100)) as channel:
-        assert channel.receive(Reply, TIMEOUT_S).error is None
-        channel.socket.sendall(b"half")
+    with call(store, PutBlock("block")) as stream:
+        stream._announce(100)
+        stream._write(b"half")
+        wait_for(lambda: os.listdir(folder) == ["block-part"])
         with pytest.raises(FileNotFoundError):
             store.get("block")
     wait_for(lambda: os.listdir(folder) == [])

@@ -18,10 +18,21 @@ from zoo_cluster.wire.errors import ClusterError
 from zoo_cluster.wire.messages import client as api
 from zoo_cluster.wire.reports import RayInfo
 from zoo_cluster.wire.states import NodeState
-from zoo_cluster.wire.threaded_server import ThreadedServer
+from zoo_cluster.wire.threaded_server import Server
 from zoo_cluster.wire.views import NodeView
 
 SECRET = "the cluster's secret"
+
+
+class EagerServer(Server):
+    """A user's server, which may speak first."""
+
+    def __init__(self, listener, handle):
+        super().__init__(listener, "test", max_strangers=1000)
+        self._handle = handle
+
+    def _greet(self, connection):
+        self._give_thread(connection, lambda: self._handle(connection))
 
 
 class Rig:
@@ -49,7 +60,7 @@ class Rig:
 
     def serve(self, handle):
         listener = socket.create_server(("127.0.0.1", 0), backlog=network.LISTEN_BACKLOG)
-        server = self._opened.enter_context(closing(ThreadedServer(listener, handle, "test", max_strangers=1000)))
+        server = self._opened.enter_context(closing(EagerServer(listener, handle)))
         server.start()
         return server.port
 
@@ -83,8 +94,8 @@ def read_all(link):
         return stream.read()
 
 
-def relay_threads():
-    return [thread for thread in threading.enumerate() if thread.name.endswith(("-relay", "-forwarder"))]
+def threads_of(server):
+    return [thread for thread in threading.enumerate() if thread.name == f"zoo_cluster-{server}"]
 
 
 def test_bytes_pass_both_ways_at_once_unchanged(rig):
@@ -124,12 +135,13 @@ def test_a_client_that_has_finished_sending_gets_a_late_answer(rig):
     assert read_all(link) == b"QUESTION"
 
 
-def test_a_crowd_of_connections_ends_none(rig):
+def test_a_crowd_of_connections_ends_none_and_costs_no_thread_at_either_end(rig):
     port = rig.serve(echo)
     first = rig.connect(port)
     assert is_echoed(first)
     crowd = [rig.connect(port) for _ in range(140)]  # more than a server keeps of strangers
     assert all(is_echoed(link) for link in [*crowd, first])
+    wait_for(lambda: len(threads_of("forwarder")) == len(threads_of("block-store")) == 1)
 
 
 def test_a_client_that_vanishes_frees_a_server_that_streams(rig):
@@ -146,7 +158,7 @@ def test_a_client_that_vanishes_frees_a_server_that_streams(rig):
     link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     link.close()
     assert ended.wait(30)
-    wait_for(lambda: len(relay_threads()) == 1, 30)  # the one that accepts
+    wait_for(lambda: len(threads_of("forwarder")) == 1, 30)  # the one that accepts
 
 
 def test_connections_stay_with_their_node_until_that_ends(rig):
@@ -189,7 +201,7 @@ def test_closing_ends_the_port_its_connections_and_its_threads(rig):
     address = link.getpeername()
     rig.forwards.close()
     assert link.recv(1) == b""
-    wait_for(lambda: not relay_threads(), 30)
+    wait_for(lambda: not threads_of("forwarder"), 30)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address)
     with pytest.raises(ClusterError, match="has stopped"):

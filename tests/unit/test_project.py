@@ -8,7 +8,6 @@ from support import ROOT
 import zoo_cluster
 from zoo_cluster import cli
 from zoo_cluster.cli.demo import count_primes
-from zoo_cluster.node import bundle
 from zoo_cluster.wire import settings
 
 
@@ -31,10 +30,6 @@ def test_the_manual_lists_every_setting_as_it_is_defined():
 def test_the_api_reference_is_made_from_todays_docstrings():
     reference = subprocess.check_output([sys.executable, ROOT / "scripts/api_reference.py"], text=True)
     assert reference == (ROOT / "docs/api.md").read_text()
-
-
-def test_the_package_fits_a_task_that_spark_neither_broadcasts_nor_warns_of():
-    assert len(bundle.archive()) < 1000 * 1024 - 20_000
 
 
 def test_links_in_the_manual_lead_somewhere():

@@ -235,7 +235,7 @@ if kind == "Acceptor":
     Acceptor(loop, listener, greet)
     threading.Thread(target=run, args=[loop], daemon=True).start()
 elif kind == "ThreadedServer":
-    ThreadedServer(listener, greet, "test").start()
+    ThreadedServer(listener, lambda link: link.recv(1) and greet(link), "test").start()
 else:
     BlockServer(listener, folder, "secret").start()
 
@@ -262,6 +262,8 @@ def test_a_server_outlives_a_time_without_descriptors(kind, tmp_path):
         if kind == "BlockServer":
             return bytes(BlockStore(network.join(LOOPBACK, port), SECRET).get("block"))
         with connect(port) as link:
+            if kind == "ThreadedServer":
+                link.sendall(b"?")
             return link.recv(5)
 
     command = [sys.executable, "-c", STARVED_SERVER, kind, tmp_path]
@@ -341,3 +343,14 @@ def test_a_crowd_of_strangers_ends_its_oldest_and_no_trusted_peer(opened):
     oldest, *others = [opened(connect(server.port)) for _ in range(3)]
     assert oldest.recv(1) == b""
     assert all(is_served(link) for link in [trusted, *others])
+
+
+def test_a_caller_gets_no_thread_before_its_first_byte(opened):
+    server = opened(ThreadedServer(listen(), echo, "idle-server"))
+    server.start()
+    idle = [opened(connect(server.port)) for _ in range(100)]
+    assert is_served(opened(connect(server.port)))
+    assert [thread.name for thread in threading.enumerate()].count("idle-server") == 2
+    assert is_served(idle[0])
+    server.close()
+    assert all(link.recv(1) == b"" for link in idle)

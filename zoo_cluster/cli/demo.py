@@ -1,6 +1,7 @@
 """`zoo-cluster demo` starts a cluster, works on every node, stops it, and checks that nothing is left."""
 
 import math
+import sys
 import time
 from argparse import Namespace
 
@@ -48,6 +49,7 @@ def _count_on_every_node(ctx: RayContext) -> None:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # the nodes lack this module
     task = ray.remote(count_primes)
     submitted = []
     for member in ctx.status().membership.members:

@@ -71,7 +71,7 @@ def _examine_executors(app: Application, settings: Settings, ray_version: str, s
         server = ThreadedServer(listener, partial(_answer_probe, cluster.secret), "zoo_cluster-doctor")
         with closing(server):
             server.start()
-            checks, missed_hosts, spark_error = executor_jobs.run(
+            outcome = executor_jobs.run(
                 app,
                 "examine",
                 codec.to_plain(cluster),
@@ -83,10 +83,10 @@ def _examine_executors(app: Application, settings: Settings, ray_version: str, s
                 timeout=EXECUTOR_TIMEOUT_S,
             )
     findings = []
-    for executor_id, plain_check in sorted(checks.items()):
+    for executor_id, plain_check in sorted(outcome.results.items()):
         findings += _findings_of(executor_id, codec.from_plain(ExecutorCheck, plain_check))
-    for host in missed_hosts:
-        findings.append(Finding(host, True, spark_error or "no task slot came free there"))
+    for host in outcome.missed_hosts:
+        findings.append(Finding(host, True, outcome.error or "no task slot came free there"))
     return findings
 
 

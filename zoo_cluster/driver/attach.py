@@ -1,39 +1,18 @@
 """For processes other than the one that started the cluster: tasks, actors and second drivers."""
 
-import json
 import os
 from contextlib import ExitStack
 
-from ..node.ray import addressing, gcs, lost_connections, options
+from ..node.ray import addressing, lost_connections, options
 from ..storage import program
-from ..wire.errors import ClusterError
 from ..wire.messages.client import GcsRestarted, GetAttachInfo, GetClientSpec, Notice
-from ..wire.snapshot import Membership
 from ..wire.views import RayletAddress
 from . import discovery
 from .connect import open_handle
-from .ray import auth, driver, subscriptions, trial_dirs, uv_run
+from .ray import auth, subscriptions, trial_dirs, uv_run
 
 GCS_PATIENCE_BEYOND_LEASE_S = 30
 _library_patches = ExitStack()
-
-
-def membership() -> Membership:
-    """The cluster's nodes by rank, and the caller's own rank. For tasks, actors and connected drivers."""
-    if not driver.is_connected():
-        return _membership_from_environment()
-    published = gcs.read_membership()
-    if published is None:
-        raise ClusterError("This Ray cluster has no membership: zoo_cluster did not start it, or is rebuilding it.")
-    return published.membership
-
-
-def _membership_from_environment() -> Membership:
-    """`zoo-cluster run` gives it to a script that has not called ray.init() yet."""
-    text = os.environ.get("ZOO_CLUSTER_MEMBERSHIP")
-    if not text:
-        raise ClusterError("membership() needs a connection to Ray. Call init() or attach() first.")
-    return Membership.from_dict(json.loads(text))
 
 
 def prepare_to_attach(cluster: str | None) -> RayletAddress:

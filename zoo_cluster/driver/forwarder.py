@@ -1,23 +1,32 @@
-"""A port on the driver's loopback that leads to a port elsewhere."""
+"""Ports on a client's loopback that lead into the cluster: to Ray's dashboard, and those of `forward()`.
+
+They run in the user's process. Their callers prove nothing, and in some protocols the server speaks first. So the far
+end is connected at once, by one of a few threads, and from then on the pair is relayed without any. Each connection
+asks anew where to go, so a port keeps working when its node is replaced.
+
+`forward()` reaches a node's loopback through a tunnel, which enters by the port of the node's block store.
+"""
 
 import os
 import socket
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..node import block_store
+from ..node.block_store import BlockStore
 from ..wire import network
 from ..wire.acceptor import hang_up
 from ..wire.calls import Requester
 from ..wire.errors import ClusterError
 from ..wire.events import EventKind
 from ..wire.messages import client as api
-from ..wire.relay import relay
-from ..wire.threaded_server import ThreadedServer
+from ..wire.threaded_server import Server
 from ..wire.views import NodeView
 
 CONNECT_TIMEOUT_S = 10
+MAX_CONNECTING = 16  # threads; it also keeps a crowd here from looking like one of strangers to the node
 LOOPBACK = "127.0.0.1"
 Target = tuple[str, int]
 
@@ -26,8 +35,8 @@ def _connect_directly(target: Target) -> socket.socket:
     return socket.create_connection(target, CONNECT_TIMEOUT_S)
 
 
-class Forwarder:
-    """Asks `find_target` for each connection, so it follows a node that is replaced. None turns the caller away.
+class Forwarder(Server):
+    """Joins each caller to what `find_target` names at that moment. None, or an OSError, turns the caller away.
 
     A connection lasts for as long as its two ends want, however many others there are.
     """
@@ -38,60 +47,71 @@ class Forwarder:
         connect: Callable[[Target], socket.socket] = _connect_directly,
         listener: socket.socket | None = None,
     ) -> None:
-        self._find_target = find_target
-        self._connect = connect
-        self._far_ends: dict[socket.socket, Target] = {}
         if listener is None:
             listener = socket.create_server((LOOPBACK, 0), backlog=network.LISTEN_BACKLOG)
-        self._server = ThreadedServer(listener, self._forward, "zoo_cluster-forwarder")
+        super().__init__(listener, "zoo_cluster-forwarder")
+        self._find_target = find_target
+        self._connect = connect
+        self._far_ends: weakref.WeakKeyDictionary[socket.socket, Target] = weakref.WeakKeyDictionary()
+        self._callers: deque[socket.socket] = deque()  # who wait for their far end
+        self._connecting = 0  # threads
+        self._lock = threading.Lock()  # for those three
 
     @property
     def address(self) -> str:
-        return network.join(LOOPBACK, self._server.port)
+        return network.join(LOOPBACK, self.port)
 
     @property
     def url(self) -> str:
         """JupyterHub's proxy serves a notebook server's loopback ports under its own prefix."""
         prefix = os.environ.get("JUPYTERHUB_SERVICE_PREFIX")
         if prefix:
-            return f"{prefix.rstrip('/')}/proxy/{self._server.port}/"
+            return f"{prefix.rstrip('/')}/proxy/{self.port}/"
         return f"http://{self.address}/"
-
-    def start(self) -> None:
-        self._server.start()
-
-    def close(self) -> None:
-        self._server.close()
-        for far in self._far_ends.copy():
-            hang_up(far)
 
     def disconnect(self, target: Target) -> None:
         """Ends the connections to a target that is gone. A host that went silent would never end them itself."""
-        for far, far_target in self._far_ends.copy().items():
-            if far_target == target:
-                hang_up(far)
+        with self._lock:
+            for far, far_target in list(self._far_ends.items()):
+                if far_target == target:
+                    hang_up(far)
 
-    def _forward(self, near: socket.socket) -> None:
-        self._server.trust(near)  # callers here have nothing to prove, and so none is ended to make room
-        target = self._find_target()
-        if target is None:
-            return
-        with self._connect(target) as far:
-            self._far_ends[far] = target
-            try:
-                relay(near, far)
-            finally:
-                del self._far_ends[far]
+    def _greet(self, connection: socket.socket) -> None:
+        self.trust(connection)  # callers here have nothing to prove, and so none is ended to make room
+        with self._lock, suppress(RuntimeError):  # no thread is left, so this caller waits for the next one's
+            self._callers.append(connection)
+            if self._connecting < MAX_CONNECTING:
+                threading.Thread(target=self._connect_callers, name=self._name, daemon=True).start()
+                self._connecting += 1
 
+    def _connect_callers(self) -> None:
+        while near := self._next_caller():
+            far = self._open_far_end()
+            if far is None:
+                self._drop(near)
+            else:
+                self.relay(near, far)
 
-# The ports that `forward()` has opened on the driver, each to a port on a node's loopback.
+    def _next_caller(self) -> socket.socket | None:
+        """None tells the thread to end."""
+        with self._lock:
+            if self._callers:
+                return self._callers.popleft()
+            self._connecting -= 1
+            return None
 
-
-MAX_HANDSHAKES = 16  # a node ends the oldest connections when too many have not yet proved themselves
+    def _open_far_end(self) -> socket.socket | None:
+        with suppress(OSError, ClusterError):
+            if not self._is_closed and (target := self._find_target()):
+                far = self._connect(target)
+                with self._lock:
+                    self._far_ends[far] = target
+                return far
+        return None
 
 
 class PortForwards:
-    """Keeps one forward for each port and rank, until `close`."""
+    """Keeps one forward for each port and rank, until `close`. Any thread may call it."""
 
     def __init__(self, cluster: Requester, secret: str) -> None:
         self._cluster = cluster
@@ -133,16 +153,11 @@ class _PortForward:
         self._secret = secret
         self._port = port
         self._rank = rank
-        self._handshakes = threading.Semaphore(MAX_HANDSHAKES)
         self._last_failure: str | None = None
         self.forwarder = Forwarder(self._find_tunnel_server, self._connect)
 
     def _find_tunnel_server(self) -> Target | None:
-        try:
-            nodes = self._cluster.request(api.ListNodes())
-        except ClusterError:
-            return None
-        for node in nodes:
+        for node in self._cluster.request(api.ListNodes()):
             is_wanted = node.is_head if self._rank is None else node.rank == self._rank
             if is_wanted and node.ray:
                 return _tunnel_server_of(node)
@@ -151,10 +166,9 @@ class _PortForward:
 
     def _connect(self, tunnel_server: Target) -> socket.socket:
         try:
-            with self._handshakes:
-                connection = block_store.open_tunnel(tunnel_server, self._secret, self._port)
+            connection = BlockStore(network.join(*tunnel_server), self._secret).open_tunnel(self._port)
         except OSError as error:
-            self._report_failure(str(error))
+            self._report_failure(error.strerror or str(error))
             raise
         self._last_failure = None
         return connection

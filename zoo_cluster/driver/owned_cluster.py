@@ -98,12 +98,21 @@ class OwnedCluster:
         self._ray = RayDriver(self.spec, arguments.ray_init_keywords)
         self.session = RaySession(self.handle, self._ray)
         self.wait = Waiter(self.handle, self.session)
-        self.data = DataTransfer(self.handle, app, self.spec.block_secret, settings.start_timeout)
+        self.data = DataTransfer(
+            self.handle, lambda _: app, self.spec.block_secret, settings.start_timeout, lambda _: True
+        )
         self.forwards = PortForwards(self.handle, self.spec.block_secret)
         self.resources.callback(self.forwards.close)
         self._hooks = DriverHooks(settings, self.handle, present, self.session.await_generation)
         self._config = ConfigWatcher(sources, self.handle)
-        self.streaming = Streaming(self.handle, self.spec, lambda: self.settings, open_port)
+        self.streaming = Streaming(
+            self.handle,
+            self.spec,
+            lambda: self.settings,
+            lambda _: (open_port(), spec.driver_hosts),
+            lambda _: app,
+            lambda _: True,
+        )
 
     @property
     def settings(self) -> Settings:

@@ -1,4 +1,7 @@
-"""Imports this package from an archive in memory. The text of this file runs where nothing of it is installed."""
+"""Imports this package from an archive in memory, in a Spark task or a new agent.
+
+The text of this file runs where nothing of the package is installed, so it may import only the standard library.
+"""
 
 import importlib
 import importlib.machinery
@@ -24,7 +27,7 @@ class ArchiveImporter:
         if name.partition(".")[0] != self._alias:
             return None
         stem = PACKAGE + name.removeprefix(self._alias).replace(".", "/")
-        for file in (f"{stem}/__init__.pyc", f"{stem}/__init__.py", f"{stem}.pyc", f"{stem}.py"):
+        for file in (f"{stem}/__init__.pyc", f"{stem}.pyc"):
             if file in self._file_names:
                 is_package = "/__init__." in file
                 return importlib.machinery.ModuleSpec(name, self, origin=file, is_package=is_package)  # type: ignore[arg-type]
@@ -35,10 +38,8 @@ class ArchiveImporter:
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ and module.__spec__.origin
-        file = module.__spec__.origin
-        content = self._files.read(file)
-        code = marshal.loads(content[PYC_HEADER_BYTES:]) if file.endswith(".pyc") else compile(content, file, "exec")
-        exec(code, vars(module))
+        bytecode = self._files.read(module.__spec__.origin)[PYC_HEADER_BYTES:]
+        exec(marshal.loads(bytecode), vars(module))
 
 
 def load(archive: bytes, alias: str, module: str) -> ModuleType:

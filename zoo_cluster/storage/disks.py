@@ -1,4 +1,8 @@
-"""What a process can learn of the disk behind a path: whether another host has it too, and whether it lasts."""
+"""What any process can learn of the disk behind a path: whether another host has it too, and whether it lasts.
+
+Both mistakes lose data. A node that wrongly takes a folder for shared writes where nobody reads, and a driver in a
+container writes where YARN or Kubernetes deletes. So a path's name never counts, only what the kernel says of it.
+"""
 
 import errno
 import functools
@@ -6,8 +10,8 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from ..wire.immutable import immutable
 from ..wire.messages.storage import Stamp
 
 NETWORK_TYPES = ("nfs", "fuse", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "gfs2", "9p", "virtiofs")
@@ -15,7 +19,8 @@ CONTAINER_TYPES = ("overlay", "fuse-overlayfs", "fuse.fuse-overlayfs", "tmpfs")
 POD_VOLUME = "kubernetes.io~empty-dir"
 
 
-class Mount(NamedTuple):
+@immutable
+class Mount:
     point: str
     source_folder: str  # which part of its device it shows
     type: str

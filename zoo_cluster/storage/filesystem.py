@@ -4,6 +4,7 @@
 - PlainPathHandler has the plain paths of a call to Ray Data. Where they are shared, its files are PyArrow's own.
 - LocalOrServed has a plain path of Train or Tune. It is a LocalFileSystem, so Ray uses a checkpoint in place.
 
+Stored runs name this module and its `unpickle` functions, so those must stay where they are.
 A pickle holds no secret. Making one offers its paths to the cluster of the moment, so an old result works on a new one.
 """
 

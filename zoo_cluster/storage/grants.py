@@ -12,7 +12,8 @@ import struct
 from collections.abc import Iterable
 
 from ..wire.channel import Channel
-from ..wire.messages.storage import Done, Endpoint, Failed, Grant
+from ..wire.messages.storage import Endpoint, Grant
+from ..wire.stream import Done, Failed
 from . import disks
 
 PATHS_PER_GRANT = 200  # fits a frame even with the longest paths

@@ -1,4 +1,8 @@
-"""Turns the setting `storage` into a path and a PyArrow file system."""
+"""Turns the setting `storage` into a path and a PyArrow file system, in any process that asks for the storage.
+
+A *location* is a folder on the driver, which is served to the nodes, or a URI, which each process opens by itself with
+its own credentials. So a URI is tried from every node before it is handed out.
+"""
 
 import os
 import socket
@@ -10,6 +14,8 @@ from typing import Any
 from ..wire.errors import ConfigError
 
 DEFAULT_FOLDER = "~/ray_results"
+CHECK_TIMEOUT_S = 60.0
+HOSTS_TO_NAME = 5
 
 
 class Storage(Mapping[str, Any]):
@@ -68,15 +74,11 @@ def without_query(uri: str) -> str:
     return uri.partition("?")[0]
 
 
-# Proves that the driver and the nodes all read and write the same store.
-
-
-CHECK_TIMEOUT_S = 60.0
-HOSTS_TO_NAME = 5
-
-
 class StoreCheck:
-    """Checks each node once, so that a store which fails costs seconds instead of the first checkpoint."""
+    """Proves that this process and the nodes all read and write the same store.
+
+    It checks each node once, so that a store which fails costs seconds instead of the first checkpoint.
+    """
 
     def __init__(self, uri: str) -> None:
         self._uri = uri

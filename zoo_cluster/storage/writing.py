@@ -1,4 +1,9 @@
-"""The file object that PyArrow writes to."""
+"""Writes to a program's files so that a failure is never taken for success. It runs in whichever process writes.
+
+Ray stores a checkpoint with `pyarrow.fs.copy_files`. With a file system in Python, that copies each chunk twice, sends
+nothing while it reads, and ignores an error from `close`. So on a node `upload` takes its place. Where it is still
+used, `OutputStream` has each of its writes wait for the disk.
+"""
 
 import functools
 import logging
@@ -16,6 +21,8 @@ from .remote import RemoteFolder, RemoteWriter
 
 MIN_COPY_CHUNK_BYTES = 2**20  # the default of pyarrow.fs.copy_files; Ray's chunks are larger
 logger = logging.getLogger("zoo_cluster")
+CHUNK_BYTES = 2**20
+PARALLEL_FILES = 8  # as in PyArrow
 
 
 class OutputStream:
@@ -72,13 +79,6 @@ class OutputStream:
             warnings.warn(f"{self._path} was never closed, so it is not stored.", stacklevel=1)
 
 
-# Uploads a node's own files, such as a checkpoint, to the storage folder.
-
-
-CHUNK_BYTES = 2**20
-PARALLEL_FILES = 8  # as in PyArrow
-
-
 def upload(folder: Folder | RemoteFolder, source: str, destination: str) -> None:
     """Copies a file, or all that is in a folder. Both paths are absolute."""
     if not os.path.isdir(source):
@@ -107,12 +107,6 @@ def _upload_file(folder: Folder | RemoteFolder, source: str, destination: str) -
             writer.commit()
         finally:
             writer.discard()
-
-
-# Lets a file system upload a checkpoint by itself.
-#
-# Ray calls pyarrow.fs.copy_files. With a file system in Python, that copies each chunk twice, sends nothing while it
-# reads, and ignores an error from `close`.
 
 
 @functools.cache

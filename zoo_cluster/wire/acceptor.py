@@ -1,4 +1,8 @@
-"""Accepts connections on an event loop. Every TCP server of this package uses it."""
+"""Accepts connections on an event loop. Every server of this package uses it.
+
+Our peers learn of this process's death from its sockets. A child that the user forks would keep those open, and its
+kernel would go on answering for them, so the child closes its copies at once.
+"""
 
 import os
 import socket
@@ -10,16 +14,15 @@ from .event_loop import EventLoop
 
 ACCEPTS_PER_TURN = 64
 RETRY_DELAY_S = 0.05
-_listeners: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
-def _close_inherited_listeners() -> None:
-    """A forked child's copy would keep a port open after its parent has died."""
-    for listener in list(_listeners):
-        listener.close()
+def _close_inherited_sockets() -> None:
+    for inherited in list(_sockets):
+        inherited.close()
 
 
-os.register_at_fork(after_in_child=_close_inherited_listeners)
+os.register_at_fork(after_in_child=_close_inherited_sockets)
 
 
 class Acceptor:
@@ -40,7 +43,7 @@ class Acceptor:
         self._on_connection = on_connection
         self._on_failure = on_failure
         listener.setblocking(False)
-        _listeners.add(listener)
+        _sockets.add(listener)
         self._listen()
 
     def _listen(self) -> None:
@@ -59,6 +62,7 @@ class Acceptor:
                 self._loop.call_later(RETRY_DELAY_S, self._listen)
                 self._on_failure()
                 return
+            _sockets.add(connection)
             self._on_connection(connection)
 
     def close(self) -> None:

@@ -1,7 +1,15 @@
-"""An authenticated stream of JSON messages.
+"""The authenticated link that carries messages between any two of our processes.
 
-Each side proves that it knows the secret over both sides' nonces before any frame is read. A frame is its
-length, a MAC over its number and body, and the body. So a frame cannot be replayed, reordered or reflected.
+Each side proves that it knows the secret over both sides' nonces, and the secret itself is never sent:
+
+    caller: MAGIC, nonce  ->  callee: nonce, proof  ->  caller: proof
+
+The callee proves itself first, so a caller tells nothing to a stranger who has taken the port. Then come frames: a
+length, a MAC over the frame's number and body, and the body, which is JSON. Each direction has a key of its own. So a
+frame cannot be replayed, reordered or reflected. It is not encrypted.
+
+`Wire` is that protocol without I/O. `Channel` runs it on a socket that never blocks, for event loops, and `stream.py`
+on one that does, with raw bytes between the messages.
 """
 
 import hashlib
@@ -52,6 +60,14 @@ class Wire:
         if caller:
             self.outgoing += MAGIC + self._own_nonce
 
+    @property
+    def missing_handshake_bytes(self) -> int:
+        """How many bytes the handshake's next step lacks. One who reads no more takes nothing that follows it."""
+        if self.authenticated:
+            return 0
+        greeting_bytes = NONCE_BYTES if self._is_caller else len(MAGIC) + NONCE_BYTES
+        return (MAC_BYTES if self._both_nonces else greeting_bytes) - len(self._incoming)
+
     def send(self, message: Plain) -> None:
         if not self.authenticated:
             self._held.append(message)
@@ -65,7 +81,7 @@ class Wire:
         self._frames_sent += 1
         self.bytes_sent += len(body)
 
-    def feed(self, data: bytes) -> list[Plain]:
+    def feed(self, data: bytes | bytearray) -> list[Plain]:
         """Returns the messages that `data` completes. Raises ProtocolError."""
         self._incoming += data
         if not self._both_nonces:
@@ -159,7 +175,10 @@ def _parse(body: bytes) -> Plain:
 
 
 class Channel:
-    """Carries typed messages over a Wire, on a non-blocking TCP or Unix socket."""
+    """Carries typed messages over a Wire, on a non-blocking TCP or Unix socket, for one thread at a time.
+
+    `send` never blocks or fails: what the socket does not take waits for `flush`. Failures show when the link is read.
+    """
 
     def __init__(self, link: socket.socket, secret: str, *, caller: bool) -> None:
         link.setblocking(False)

@@ -1,4 +1,7 @@
-"""Waits for many sockets, for timers, and for work that other threads post."""
+"""Waits for many sockets, for timers, and for work that other threads post.
+
+The controller, each agent and each port's server run one. Their state belongs to that one thread, so it needs no lock.
+"""
 
 import heapq
 import itertools
@@ -8,7 +11,9 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from .immutable import immutable
 
 Callback = Callable[[], object]
 
@@ -17,7 +22,8 @@ class File(Protocol):
     def fileno(self) -> int: ...
 
 
-class _Watch(NamedTuple):
+@immutable
+class _Watch:
     on_ready: Callback
     mask: int
 
@@ -38,16 +44,19 @@ class EventLoop:
         self._wake_writer.setblocking(False)
         self.watch(self._wake_reader, lambda: self._wake_reader.recv(4096))
 
-    def watch(self, file: File, on_ready: Callback, *, write: bool = False) -> None:
-        """Calls `on_ready` whenever the file can be read, and with `write` also whenever it can be written."""
+    def watch(self, file: File, on_ready: Callback, *, read: bool = True, write: bool = False) -> None:
+        """Calls `on_ready` whenever the file can be read or written, as asked, or has failed."""
         descriptor = file.fileno()
-        mask = select.EPOLLIN
+        mask = select.EPOLLIN if read else 0
         if write:
             mask |= select.EPOLLOUT
-        if descriptor not in self._watches:
+        earlier = self._watches.get(descriptor)
+        if earlier is None:
             self._epoll.register(descriptor, mask)
-        elif self._watches[descriptor].mask != mask:
+        elif earlier.mask != mask:
             self._epoll.modify(descriptor, mask)
+        elif earlier.on_ready == on_ready:
+            return
         self._watches[descriptor] = _Watch(on_ready, mask)
 
     def forget(self, file: File) -> None:

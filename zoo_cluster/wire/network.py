@@ -1,4 +1,8 @@
-"""Addresses, ports and what the kernel knows of a link."""
+"""Addresses, ports and what the kernel knows of a link, for every process.
+
+Liveness is judged at the level of TCP: a paused process's kernel still answers, a dead process's resets the link, and
+a lost host says nothing. `keep_alive` and `silence` make those three cases visible.
+"""
 
 import errno
 import os

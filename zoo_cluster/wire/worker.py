@@ -1,4 +1,4 @@
-"""A thread that does blocking work, in order, for a thread that must not block."""
+"""A thread that does blocking work, in order, for a thread that must not block. Any of our processes may have some."""
 
 import math
 import queue

@@ -1,0 +1,1 @@
+"""`from_spark` and `to_spark`. Begin with `transfer`. Only `tasks` is shipped to the nodes."""

@@ -1,11 +1,17 @@
-"""A DataFrame becomes a Dataset: Spark's tasks write two copies of each block, and Ray's tasks read one.
+"""The jobs of Spark and Ray that make up a transfer. The user's process submits them, and `tasks.py` is what they run.
 
-The rows are never computed again, since a query may be random, and its source may change.
+From Spark: one `mapInArrow` writes two copies of each block, and a Ray task for each block loads it on a node that has
+it. The rows are never computed again, since a query may be random, and its source may change.
+
+To Spark: a Ray task for each block converts it into its node's store. Spark's tasks read those, and the executors keep
+them (`driver/spark/copies.py`), so the DataFrame outlives the Ray cluster.
 """
 
 import dataclasses
+import itertools
 import json
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +22,7 @@ from ...driver.spark import copies
 from ...driver.spark.application import Application
 from ...node import bundle
 from ...node.block_store import Store
+from ...wire import network
 from ...wire.errors import ClusterError, ConfigError
 from ..ray import blocks as ray_blocks
 from ..ray import datasets
@@ -23,6 +30,11 @@ from ..values import conversion, nested, schemas
 from . import tasks
 from .stores import BlockKeeper, BlockSet, Stores
 from .tasks import StagedBlock
+
+_ONE_COPY = (
+    "No other executor could take a second copy of the DataFrame, so it will not survive the loss of an executor. "
+    "Their disks may be full: their logs tell."
+)
 
 
 def write_blocks(df: Any, prefix: str, stores: list[Store], secret: str, dense_columns: list[str]) -> list[Any]:
@@ -48,7 +60,7 @@ def dataset_of(written: list[Any], prefix: str, stores: Stores, keeper: BlockKee
         holders = [serving[node_id] for node_id in blocks.holders[block.name] if node_id in serving]
         addresses = [store.address for store in holders]
         place = next((store.ray_node_id for store in holders if store.is_lasting), None)
-        calls.append(ray_blocks.Call(place, (block.name, addresses, stores.secret, block.rows, vector_sizes)))
+        calls.append(ray_blocks.PlacedCall(place, (block.name, addresses, stores.secret, block.rows, vector_sizes)))
     cores = {store.ray_node_id: store.cores for store in serving.values() if store.takes_blocks}
     refs = ray_blocks.run_all(tasks.load_block, calls, cores, max_retries=-1)
     blocks.object_ids = {ref.hex() for ref in refs}
@@ -72,24 +84,22 @@ def _common_size(column: str, written: list[Any]) -> int:
     return int(sizes.pop())
 
 
-# A Dataset becomes a DataFrame: Ray's tasks convert each block into a store, and Spark's tasks read it.
-
-
-_ONE_COPY = (
-    "No other executor could take a second copy of the DataFrame, so it will not survive the loss of an executor. "
-    "Their disks may be full: their logs tell."
-)
-
-
 class NodeLostError(ClusterError):
     """A store went away with blocks that Spark had not yet read. Ray can give them again."""
 
 
 class FrameBuilder:
-    """One attempt to bring blocks to Spark. `schema` is a StructType, or None to infer one."""
+    """One attempt to bring blocks to Spark. `schema` is a StructType, or None to infer one.
 
-    def __init__(self, app: Application, session: Any, stores: Stores, prefix: str, refs: list[Any]) -> None:
+    `holds_nodes` says that the nodes run in this application's executors. Only then does a store's executor id mean
+    anything to it: every application counts its executors from 0.
+    """
+
+    def __init__(
+        self, app: Application, holds_nodes: bool, session: Any, stores: Stores, prefix: str, refs: list[Any]
+    ) -> None:
         self._app = app
+        self._holds_nodes = holds_nodes
         self._session = session
         self._stores = stores
         self._prefix = prefix
@@ -126,7 +136,7 @@ class FrameBuilder:
             if not willing:
                 raise ClusterError(tasks.no_room(refusals.values()))
             for index, result in zip(waiting, self._try_staging(waiting, willing, schema), strict=True):
-                if isinstance(result, tasks.Refusal):
+                if isinstance(result, tasks.RefusedBlock):
                     refusals[result.ray_node_id] = result.reason
                 else:
                     staged[index] = result
@@ -141,17 +151,20 @@ class FrameBuilder:
         for index, place in zip(indexes, places, strict=True):
             if place not in cores:  # a small block, or one on the driver or on a node that is leaving or full
                 place = stores[index % len(stores)].ray_node_id
-            calls.append(ray_blocks.Call(place, (self._name(index), self._refs[index], schema)))
+            calls.append(ray_blocks.PlacedCall(place, (self._name(index), self._refs[index], schema)))
         return ray_blocks.get(ray_blocks.run_all(tasks.stage_block, calls, cores))
 
     def _read(self, staged: dict[int, StagedBlock], schema: Any) -> Any:
         sources = self._sources(staged)
+        nearby = {node: itertools.cycle(ids or [None]) for node, ids in self._executors_near(sources).items()}
         items = []
         for index, block in staged.items():
             store = sources[block.ray_node_id]
-            items.append((json.dumps([self._name(index), store.address, store.folder, block.rows]), store.executor))
+            text = json.dumps([self._name(index), store.address, store.folder, block.rows])
+            items.append((text, next(nearby[block.ray_node_id])))
         read = bundle.portable("data.frames.tasks", "read_blocks", self._stores.secret)
-        copies.await_peers(self._app, {store.executor for store in sources.values() if store.executor})
+        with_nodes = {store.executor for store in sources.values() if store.executor}
+        copies.await_peers(self._app, with_nodes if self._holds_nodes else None)
         try:
             with self._app.described("take a Dataset from Ray"):
                 frame, is_safe = spark_arrow.held_frame(
@@ -163,6 +176,17 @@ class FrameBuilder:
         if not is_safe:
             warnings.warn(_ONE_COPY, stacklevel=2)
         return frame
+
+    def _executors_near(self, sources: dict[str | None, Store]) -> dict[str | None, Sequence[str | None]]:
+        """Returns for each store the executors that can read it without the network."""
+        if self._holds_nodes:
+            return {node: [store.executor] for node, store in sources.items()}
+        by_host = self._app.executors_by_host()
+        near: dict[str | None, Sequence[str | None]] = {}
+        for node, store in sources.items():
+            ip, _ = network.split(store.address or ":0")
+            near[node] = by_host.get(store.host) or by_host.get(ip, [])  # Spark knows a host by either
+        return near
 
     def _sources(self, staged: dict[int, StagedBlock]) -> dict[str | None, Store]:
         """Returns the stores by Ray's id of their node. Raises NodeLostError if one with a block is gone."""

@@ -1,13 +1,20 @@
-"""The nodes' block stores, as the controller reports them, and the holds that keep their nodes."""
+"""The nodes' block stores as the user's process sees them, and the keeper of the blocks that it has put there.
 
-import gc
+A Dataset from Spark is Ray's objects, each loaded from a block by a task. If Ray loses one, it runs that task again. So
+a block must last for as long as Ray may need it, and its query must never run again: that could give other rows.
+
+The keeper sees to that, on a thread of its own. As nodes come and go it restores two copies of each block, and it holds
+a draining node until its blocks are elsewhere. It deletes a transfer's blocks once this process's reference counts
+list none of the objects that were loaded from them. `data/ray/datasets.py` has a finished run drop its references.
+"""
+
 import secrets
 import threading
 import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ...driver.ray import driver as ray_driver
 from ...node import block_store
@@ -23,9 +30,14 @@ from ...wire.worker import Worker
 _SERVING = (NodeState.RUNNING, NodeState.DRAINING)
 _LAUNCHES_NOTHING = (ClusterState.PAUSED, ClusterState.PROTECTED)
 _GONE = (NodeState.STOPPING, NodeState.STOPPED, NodeState.LOST)
+POLL_INTERVAL_S = 1.0
+MAX_BUSY_SHARE = 0.01  # of the driver's time, for listing its references, which holds Python's lock
+LATE_WRITE_S = 15.0  # Spark takes seconds to end a cancelled or speculative task, which writes on meanwhile
 
 
 class Stores:
+    """Asks the controller for the stores, and sets the holds that keep their nodes. It may raise ClusterError."""
+
     def __init__(self, cluster: Requester, secret: str, start_timeout_s: float = 0) -> None:
         self._cluster = cluster
         self._start_timeout_s = start_timeout_s
@@ -73,7 +85,6 @@ class Stores:
                     # Again, since a node may have begun to drain before the hold was set.
                     held = [store for store in self.all() if store.takes_blocks and store.node_id in node_ids]
                     if held:
-                        self.require_task_slot()
                         yield held
                         return
 
@@ -98,24 +109,12 @@ class Stores:
         """Has a drain of these nodes wait until they are left out of a later call."""
         self._cluster.request(SetHold(Hold(name, HoldKind.BLOCKS, tuple(sorted(node_ids)))))
 
-    def require_task_slot(self) -> None:
-        if not self._cluster.request(GetProgress()).has_free_task_slot:
-            raise ClusterError(
-                "Ray's nodes reserve every task slot, so Spark cannot run the job that moves the rows. "
-                "Use slots='share', or leave Spark a core: lower ray_node_cpu_cores or num_ray_nodes."
-            )
+    def has_free_task_slot(self) -> bool:
+        """Tells whether the nodes leave the cluster's own application a slot for other jobs."""
+        return self._cluster.request(GetProgress()).has_free_task_slot
 
     def warn(self, message: str, node_id: str) -> None:
         self._cluster.request(RecordEvent(EventKind.WARNING, message, node_id))
-
-
-# Keeps two copies of the blocks of each live Dataset as nodes come and go, and deletes those of the others.
-
-
-POLL_INTERVAL_S = 1.0
-COLLECT_INTERVAL_S = 20.0
-MAX_BUSY_SHARE = 0.01  # of the driver's time, for each of the two checks that hold Python's lock
-LATE_WRITE_S = 15.0  # Spark takes seconds to end a cancelled or speculative task, which writes on meanwhile
 
 
 @dataclass
@@ -128,27 +127,19 @@ class BlockSet:
 
 @dataclass
 class _Deletion:
+    """The nodes that have yet to delete a transfer's blocks."""
+
     prefix: str
     node_ids: set[str]
     due_at: float
 
 
-@dataclass
-class _Periodic:
-    """A check that runs less often if it is slow."""
-
-    interval_s: float
-    due_at: float = field(default_factory=time.monotonic)
-
-    def is_due(self) -> bool:
-        return time.monotonic() >= self.due_at
-
-    def record(self, started_at: float) -> None:
-        now = time.monotonic()
-        self.due_at = now + max(self.interval_s, (now - started_at) / MAX_BUSY_SHARE)
-
-
 class BlockKeeper:
+    """Keeps two copies of the blocks of each live Dataset, and deletes those of the others. Any thread may call it.
+
+    It holds its lock while it copies, so `keep` may wait for that. `delete` and `wake` never block.
+    """
+
     def __init__(self, stores: Stores) -> None:
         self._stores = stores
         self._lock = threading.Lock()
@@ -158,8 +149,7 @@ class BlockKeeper:
         self._hold_name = f"blocks-{secrets.token_hex(4)}"
         self._held: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
-        self._reference_check = _Periodic(0)
-        self._collection = _Periodic(COLLECT_INTERVAL_S, time.monotonic() + COLLECT_INTERVAL_S)
+        self._next_listing_at = 0.0
         self._closed = False
         self._worker = Worker("zoo_cluster-block-keeper", self._poll)
 
@@ -200,28 +190,20 @@ class BlockKeeper:
                     self._forget(prefix, stores)
                 self._protect(stores)
                 self._run_deletions(stores)
-        self._collect_cycles()
         return POLL_INTERVAL_S
 
     def _unused_prefixes(self) -> list[str]:
         """Ray knows an object for as long as it may need it to rebuild another, so derived Datasets count."""
-        if not self._sets or not self._reference_check.is_due():
+        if not self._sets or time.monotonic() < self._next_listing_at:
             return []
         # First the sets, or one that is read meanwhile would be compared with an older list.
         read = {prefix: blocks.object_ids for prefix, blocks in self._sets.items() if blocks.object_ids is not None}
         started_at = time.monotonic()
         living = ray_driver.living_objects()
-        self._reference_check.record(started_at)
+        self._next_listing_at = started_at + (time.monotonic() - started_at) / MAX_BUSY_SHARE
         if living is None:  # this Ray cannot tell
             return []
         return [prefix for prefix, object_ids in read.items() if object_ids.isdisjoint(living)]
-
-    def _collect_cycles(self) -> None:
-        """A Dataset that has run is part of a cycle, and a driver that only waits never collects those."""
-        if self._sets and gc.isenabled() and self._collection.is_due():
-            started_at = time.monotonic()
-            gc.collect()
-            self._collection.record(started_at)
 
     def _forget(self, prefix: str, stores: list[Store]) -> None:
         self._sets.pop(prefix, None)

@@ -1,7 +1,10 @@
-"""What Spark's tasks do in a transfer: write blocks to the stores, or read them. A block is an Arrow stream.
+"""What tasks do in a transfer. Spark's write blocks and Ray's load them, or Ray's stage blocks and Spark's read them.
 
-A task that can see a store's folder uses the files there. Any other calls the store.
-The package may be loaded under another name here, so arguments and results are plain values.
+A block is a file in Arrow's stream format, in a node's block store. A task that can use the store's folder does so, and
+any other calls the store. Spark's tasks may be another application's: on a host without a node, or of another account.
+
+In a Spark task the package is loaded under another name, so arguments and results are plain values. Such a task may
+lack Ray, and loading a block needs no conversion, so each function imports what is slow to import by itself.
 """
 
 import io
@@ -13,24 +16,29 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import pyarrow as pa
-import ray
 
 from ...node import block_store
 from ...node.block_store import BlockStore, Store, explain
 from ...node.linux import node_dir
-from ...node.ray import gcs
 from ...wire import network
 from ...wire.errors import ClusterError
-from ..values import conversion, schemas
+from ...wire.immutable import immutable
+from ...wire.stream import CHUNK_BYTES
+from ..values import schemas
 
 MAX_BLOCK_BYTES = 64 * 2**20
 MIN_BLOCKS_PER_OBJECT_STORE = 8
 WRITTEN_BLOCK_SCHEMA = "name string, node_ids array<string>, rows long, vector_sizes string"
 _DOUBLE_BYTES = 8
+SPARK_BATCH_BYTES = 4 * 2**20  # what Spark's JVM decodes at a time
+SEARCH_TIMEOUT_S = 15.0  # for a block whose node may be restarting
+SEARCH_PAUSE_S = 0.5
+
+
+# Spark's tasks.
 
 
 def write_blocks(
@@ -47,6 +55,8 @@ def write_blocks(
     `retyped` is a schema of the columns that Ray gets with other types than Spark sends.
     """
     from pyspark import TaskContext
+
+    from ..values import conversion
 
     schemas.require_arrow()
     task = TaskContext.get()
@@ -118,14 +128,14 @@ class _BlockWriter:
         """Returns the stores that have the block, and its number of rows."""
         self._turn += 1
         here = [store for store in self._stores if store.host == network.host_name()]
-        visible = [store for store in here if os.access(store.folder, os.W_OK)]
+        visible = [store for store in here if _is_own_folder(store.folder)]
         if not visible:
             sink = pa.BufferOutputStream()
-            rows = write(sink, batches)
+            rows = _write_batches(sink, batches)
             return self._send(name, memoryview(sink.getvalue()).cast("B"), [], here), rows
         first = visible[self._turn % len(visible)]
         path = os.path.join(first.folder, name)
-        rows, data, refusal = write_file_or_buffer(path, batches)
+        rows, data, refusal = _write_file_or_buffer(path, batches)
         if refusal:
             self._give_up(first, explain(path, refusal))
         return self._send(name, data, [] if refusal else [first], here), rows
@@ -150,25 +160,28 @@ class _BlockWriter:
         return holders
 
 
+def _is_own_folder(folder: str) -> bool:
+    """The right to write is not enough: root has it, and the node might not be able to read root's files."""
+    try:
+        return os.stat(folder).st_uid == os.geteuid() and os.access(folder, os.W_OK)
+    except OSError:
+        return False
+
+
 def read_blocks(archive: bytes, secret: str, blocks: Iterable[str]) -> Iterator[Any]:
     """Each block is JSON: its name, its store's address and folder, and its number of rows."""
     for name, address, folder, rows in map(json.loads, blocks):
         try:
             table = read_file(os.path.join(folder, name), rows)
         except OSError:
-            table = read_remote(BlockStore(address, secret), name, rows)
+            table = _read_remote(BlockStore(address, secret), name, rows)
         yield from table.to_batches()
 
 
-# What Ray's tasks do in a transfer: read blocks from the stores, or write them.
+# Ray's tasks.
 
 
-SPARK_BATCH_BYTES = 4 * 2**20  # what Spark's JVM decodes at a time
-SEARCH_TIMEOUT_S = 15.0  # for a block whose node may be restarting
-SEARCH_PAUSE_S = 0.5
-
-
-@dataclass(frozen=True)
+@immutable
 class StagedBlock:
     """A block of a Dataset that waits in a store for Spark."""
 
@@ -179,8 +192,8 @@ class StagedBlock:
     null_columns: list[str]
 
 
-@dataclass(frozen=True)
-class Refusal:
+@immutable
+class RefusedBlock:
     """A node's disk did not take a block."""
 
     ray_node_id: str
@@ -200,6 +213,8 @@ def _find(name: str, first_addresses: list[str], secret: str, rows: int) -> Any:
     """Ray runs the task again when it has lost the object. By then the block may lie in other stores."""
     with suppress(OSError):
         return read_file(_own_path(name), rows)
+    from ...node.ray import gcs
+
     deadline = time.monotonic() + SEARCH_TIMEOUT_S
     while True:
         is_last_round = time.monotonic() > deadline
@@ -207,7 +222,7 @@ def _find(name: str, first_addresses: list[str], secret: str, rows: int) -> Any:
         current = published.block_stores if published else first_addresses
         for address in sorted(current, key=lambda address: address not in first_addresses):
             with suppress(OSError):
-                return read_remote(block_store.BlockStore(address, secret), name, rows)
+                return _read_remote(BlockStore(address, secret), name, rows)
         if is_last_round:
             raise ClusterError(
                 f"{rows} rows from Spark were lost: no node that had a copy is left "
@@ -229,9 +244,11 @@ def with_tensors(table: Any, vector_sizes: dict[str, int]) -> Any:
     return table
 
 
-def stage_block(name: str, block: Any, schema: Any) -> StagedBlock | Refusal:
+def stage_block(name: str, block: Any, schema: Any) -> StagedBlock | RefusedBlock:
     """Writes a block of Arrow or pandas to this node's store: in this schema, or else in the nearest one of Spark."""
     schemas.require_arrow()
+    import ray
+
     from ..values import conversion
 
     table = _as_arrow(block)
@@ -247,11 +264,15 @@ def stage_block(name: str, block: Any, schema: Any) -> StagedBlock | Refusal:
     ray_node_id = ray.get_runtime_context().get_node_id()
     if rows and table.num_columns:
         try:
-            write_file(_own_path(name), table.to_batches(batch_rows))
+            _write_file(_own_path(name), table.to_batches(batch_rows))
         except OSError as error:
-            return Refusal(ray_node_id, f"{network.host_name()}: {block_store.explain(_own_path(name), error)}")
+            return RefusedBlock(ray_node_id, f"{network.host_name()}: {explain(_own_path(name), error)}")
     null_columns = [name for name in table.schema.names if table[name].null_count == rows]
     return StagedBlock(ray_node_id, rows, source_columns, table.schema, null_columns)
+
+
+def describe_spill_folder() -> str:
+    return f"{network.host_name()}: {os.path.realpath(os.path.join(os.environ[node_dir.MARKER], 'spill'))}"
 
 
 def _as_arrow(block: Any) -> Any:
@@ -262,10 +283,10 @@ def _as_arrow(block: Any) -> Any:
     return BlockAccessor.for_block(block).to_arrow()
 
 
-# A block of rows in a store. It is Arrow's stream format, which has its own version.
+# A block's file.
 
 
-def write(sink: Any, batches: Iterable[Any]) -> int:
+def _write_batches(sink: Any, batches: Iterable[Any]) -> int:
     """Writes one batch or more, and returns the number of rows."""
     batches = iter(batches)
     first = next(batches)
@@ -278,16 +299,16 @@ def write(sink: Any, batches: Iterable[Any]) -> int:
     return rows
 
 
-def write_file(path: str, batches: Iterable[Any]) -> int:
+def _write_file(path: str, batches: Iterable[Any]) -> int:
     with block_store.storing(path) as file:
-        return write(file, batches)
+        return _write_batches(file, batches)
 
 
-def write_file_or_buffer(path: str, batches: Iterable[Any]) -> tuple[int, memoryview, OSError | None]:
+def _write_file_or_buffer(path: str, batches: Iterable[Any]) -> tuple[int, memoryview, OSError | None]:
     """Writes batches that can be had only once. Returns their rows, the block, and why it has no file, if so."""
     with closing(_Draft(path)) as draft:
-        buffered = io.BufferedWriter(draft, block_store.CHUNK_BYTES)
-        rows = write(buffered, batches)
+        buffered = io.BufferedWriter(draft, CHUNK_BYTES)
+        rows = _write_batches(buffered, batches)
         buffered.flush()
         return rows, draft.finish(), draft.refusal
 
@@ -354,14 +375,14 @@ def no_room(reasons: Iterable[str]) -> str:
 
 
 def read_file(path: str, rows: int) -> Any:
-    return _read(pa.memory_map(path), rows)
+    return _read_table(pa.memory_map(path), rows)
 
 
-def read_remote(store: block_store.BlockStore, name: str, rows: int) -> Any:
-    return _read(pa.py_buffer(store.get(name)), rows)
+def _read_remote(store: BlockStore, name: str, rows: int) -> Any:
+    return _read_table(pa.py_buffer(store.get(name)), rows)
 
 
-def _read(source: Any, rows: int) -> Any:
+def _read_table(source: Any, rows: int) -> Any:
     """Raises OSError for a copy that is cut short, so that the caller tries another."""
     try:
         table = pa.ipc.open_stream(source).read_all()

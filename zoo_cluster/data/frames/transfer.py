@@ -1,19 +1,24 @@
-"""Moves rows between Spark and Ray by way of the nodes' block stores. Only the names of blocks pass the driver.
+"""`from_spark` and `to_spark`, in the user's process. Rows go by way of the nodes' block stores, and never pass here.
 
-Arrow and Ray Data are optional and slow to import, so the modules that need them are imported at the first call.
+`jobs.py` has the steps of each direction, and `stores.py` keeps the blocks and their nodes meanwhile. The DataFrame
+may be of any Spark application that this process has, which need not be the one whose executors hold the nodes.
+
+Every client starts a DataTransfer, also one without PySpark. Arrow and Ray Data are optional too, and slow to import.
+So the modules that need any of them are imported at the first call.
 """
 
 import secrets
 import threading
 import warnings
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ...driver.spark.app import is_connect
 from ...driver.spark.application import Application
+from ...node.block_store import Store
 from ...wire.calls import Requester
-from ...wire.errors import ConfigError
+from ...wire.errors import ClusterError, ConfigError
 from ..ray import entry_points
 from ..values import schemas
 from .stores import BlockKeeper, Stores
@@ -24,18 +29,30 @@ _explained_vectors = threading.Event()
 
 
 class DataTransfer:
-    """Carries out from_spark and to_spark."""
+    """Carries out from_spark and to_spark, for any thread. A failed transfer leaves no block behind.
 
-    def __init__(self, cluster: Requester, app: Application, secret: str, start_timeout_s: float) -> None:
+    `find_app` gives the application of a DataFrame or a session, and for None the one that to_spark should use.
+    `is_clusters_app` tells whether the nodes run in that one's executors.
+    """
+
+    def __init__(
+        self,
+        cluster: Requester,
+        find_app: Callable[[Any], Application],
+        secret: str,
+        start_timeout_s: float,
+        is_clusters_app: Callable[[Application], bool],
+    ) -> None:
         self._stores = Stores(cluster, secret, start_timeout_s)
-        self._app = app
+        self._find_app = find_app
+        self._is_clusters_app = is_clusters_app
         self._keeper = BlockKeeper(self._stores)
         self._patches = ExitStack()
 
     def start(self) -> None:
         self._keeper.start()
-        self._patches.callback(entry_points.stand_in(self.from_spark, self._blocks_to_spark))
-        entry_points.install(_with_spark_types, self._patches)
+        self._patches.callback(entry_points.stand_in_for_raydp(self.from_spark, self._blocks_to_spark))
+        entry_points.adapt_parquet_reads(self._patches)
 
     def stop(self) -> None:
         self._patches.close()
@@ -47,13 +64,13 @@ class DataTransfer:
     def from_spark(self, df: Any, vectors: str = "struct") -> Any:
         schemas.check_frame(df)
         dense_columns = _dense_columns(df, vectors)
-        self._check_can_run()
+        app = self._usable_app(df)
         prefix = _new_prefix()
-        with self._stores.in_use() as held:
+        with self._in_use(app) as held:
             from . import jobs
 
             try:
-                with self._app.described("hand a DataFrame to Ray"):
+                with app.described("hand a DataFrame to Ray"):
                     written = jobs.write_blocks(df, prefix, held, self._stores.secret, dense_columns)
                 if not written:
                     return jobs.empty_dataset(df, dense_columns)
@@ -63,11 +80,11 @@ class DataTransfer:
                 raise
 
     def to_spark(self, ds: Any, schema: Any = None) -> Any:
-        self._check_can_run()
+        app = self._usable_app(None)
         with self._stores.busy():  # but no node is kept while the Dataset runs, which may take hours
-            return self._run_to_spark(ds, schema)
+            return self._run_to_spark(app, ds, schema)
 
-    def _run_to_spark(self, ds: Any, schema: Any) -> Any:
+    def _run_to_spark(self, app: Application, ds: Any, schema: Any) -> Any:
         import ray.data
         from pyspark.sql import SparkSession
 
@@ -75,29 +92,28 @@ class DataTransfer:
 
         if not isinstance(ds, ray.data.Dataset):
             raise ConfigError(f"to_spark needs a ray.data.Dataset, not {type(ds).__name__}")
-        session = self._app.context
+        session = app.context
         if not is_connect(session):
             session = SparkSession.getActiveSession() or SparkSession.builder.getOrCreate()
         if schema is not None:
             schema = schemas.parse_schema(session, schema)
             schemas.arrow_schema(schema)  # refuses a wrong type before the Dataset runs
         refs = ray_blocks.blocks_of(ds)
-        return self._frame_of(session, refs, schema, ray_blocks.known_schema(ds))
+        return self._frame_of(app, session, refs, schema, ray_blocks.known_schema(ds))
 
     def _blocks_to_spark(self, session: Any, refs: Iterable[Any], known_schema: Any) -> Any:
-        self._check_can_run()
-        return self._frame_of(session, list(refs), None, known_schema)
+        return self._frame_of(self._usable_app(session), session, list(refs), None, known_schema)
 
-    def _frame_of(self, session: Any, refs: list[Any], schema: Any, known_schema: Any) -> Any:
+    def _frame_of(self, app: Application, session: Any, refs: list[Any], schema: Any, known_schema: Any) -> Any:
         from .jobs import FrameBuilder, NodeLostError
 
         attempts_left = TO_SPARK_ATTEMPTS
         while True:
             attempts_left -= 1
             prefix = _new_prefix()
-            builder = FrameBuilder(self._app, session, self._stores, prefix, refs)
+            builder = FrameBuilder(app, self._is_clusters_app(app), session, self._stores, prefix, refs)
             try:
-                with self._stores.in_use() as held:
+                with self._in_use(app) as held:
                     return builder.build(held, schema, known_schema)
             except NodeLostError:
                 if not attempts_left:
@@ -105,17 +121,25 @@ class DataTransfer:
             finally:
                 self._keeper.delete(prefix)
 
-    def _check_can_run(self) -> None:
+    def _usable_app(self, frame_or_session: Any) -> Application:
         schemas.require_libraries()
         schemas.require_arrow()
-        self._stores.require_task_slot()
+        app = self._find_app(frame_or_session)
+        self._require_task_slot(app)
+        return app
 
+    @contextmanager
+    def _in_use(self, app: Application) -> Iterator[list[Store]]:
+        with self._stores.in_use() as held:
+            self._require_task_slot(app)  # again, since a node that has just started may have taken the last
+            yield held
 
-def _with_spark_types(read: entry_points.ParquetRead) -> Any:
-    from ..ray import datasets, parquet
-
-    ds = parquet.with_spark_types(read)
-    return read.dataset if ds is None else datasets.keep_values(ds)
+    def _require_task_slot(self, app: Application) -> None:
+        if self._is_clusters_app(app) and not self._stores.has_free_task_slot():
+            raise ClusterError(
+                "Ray's nodes reserve every task slot, so Spark cannot run the job that moves the rows. "
+                "Use slots='share', or leave Spark a core: lower ray_node_cpu_cores or num_ray_nodes."
+            )
 
 
 def _new_prefix() -> str:

@@ -1,1 +1,1 @@
-"""Knows the private or versioned parts of Ray Data."""
+"""Knows the private or versioned parts of Ray Data. Only `datasets` and `parquet` are shipped to the nodes."""

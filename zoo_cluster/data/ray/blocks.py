@@ -1,32 +1,40 @@
-"""Ray tasks that work on blocks of rows where those lie, also while actors hold every CPU."""
+"""Runs Ray tasks on blocks of rows where those lie, from the user's process.
 
-import os
+The tasks ask for no CPU, so a transfer works while the user's actors hold them all. Ray then sets no limit on how many
+run at once, so `run_all` does.
+"""
+
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 import ray.data
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...driver.ray.driver import replaced
-from ...node.linux import node_dir
 from ...node.ray import patches
-from ...wire import network
 from ...wire.errors import ClusterError, ConfigError
+from ...wire.immutable import immutable
+from ..frames import tasks
 
 # A byte of memory, which the driver's node does not offer.
 _ON_EXECUTORS = {"num_cpus": 0, "memory": 1}
 _patch_lock = threading.Lock()
 
 
-class Call(NamedTuple):
+@immutable
+class PlacedCall:
+    """The arguments of one task, and where it should run."""
+
     node: str | None  # Ray's id of the node that it prefers
     arguments: Sequence[Any]
 
 
-def run_all(function: Callable[..., Any], calls: Sequence[Call], cores: Mapping[Any, int], **options: Any) -> list[Any]:
+def run_all(
+    function: Callable[..., Any], calls: Sequence[PlacedCall], cores: Mapping[Any, int], **options: Any
+) -> list[Any]:
     """Runs each call as a task, and returns the references to the results once all are there.
 
     A node gets as many at a time as it has cores. Ray would start a worker for each, which costs more than the task.
@@ -88,17 +96,13 @@ def _ran_out_of_disk(ref: Any) -> bool:
 
 
 def _no_room_to_spill(nodes: list[str]) -> ClusterError:
-    describe = ray.remote(**_ON_EXECUTORS)(_describe_spill_folder)
+    describe = ray.remote(**_ON_EXECUTORS)(tasks.describe_spill_folder)
     places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes]
     folders = ray.get([describe.options(scheduling_strategy=place).remote() for place in places])
     return ClusterError(
         f"The rows do not fit Ray's object stores, and the disks to spill to are over 95% full ({'; '.join(folders)}). "
         "Free some space there, or raise object_store_memory."
     )
-
-
-def _describe_spill_folder() -> str:
-    return f"{network.host_name()}: {os.path.realpath(os.path.join(os.environ[node_dir.MARKER], 'spill'))}"
 
 
 def get(refs: list[Any]) -> list[Any]:
@@ -157,7 +161,7 @@ def dataset_of(refs: list[Any], nodes: list[str | None], cores: Mapping[Any, int
     def run_in_place(function: Callable[..., Any], **options: Any) -> Any:
         if threading.get_ident() != own_thread_id:
             return plain_remote_fn(function, **options)
-        calls = [Call(node, [ref]) for node, ref in zip(nodes, refs, strict=True)]
+        calls = [PlacedCall(node, [ref]) for node, ref in zip(nodes, refs, strict=True)]
         results = run_all(function, calls, cores)
         return _FinishedTasks(dict(zip(refs, results, strict=True)))
 

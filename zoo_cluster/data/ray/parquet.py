@@ -1,11 +1,14 @@
-"""Parquet files between Spark and Ray Data keep Spark's types. Readers run this on the driver, writers in their tasks.
+"""Parquet files between Spark and Ray keep Spark's types. A read runs this in the user's process, a write in tasks.
 
 Parquet has no type for a vector, and Spark's timestamps do not say that they have a zone. So Spark puts its own schema
 in each file's footer. Ray neither reads nor writes that, and it takes the keys in folders' names for strings.
 """
 
+import dataclasses
 import datetime
+import importlib.util
 import json
+import os
 import re
 import urllib.parse
 from collections.abc import Callable, Iterator
@@ -18,7 +21,6 @@ import pyarrow.compute as pc
 
 from ...wire.errors import ConfigError
 from ..values import conversion, nested, schemas
-from .entry_points import ParquetRead
 
 SPARK_SCHEMA_KEY = b"org.apache.spark.sql.parquet.row.metadata"
 NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
@@ -58,10 +60,57 @@ def _footer(schema: pa.Schema) -> str | None:
     return str(schemas.spark_schema([conversion.to_spark_types(pa.Table.from_batches([], stored)).schema]).json())
 
 
+class ParquetRead:
+    """One call of `read_parquet`, with `dataset` as Ray would return it.
+
+    Ray has two readers: the first can be told nothing more, and the second can be told the types.
+    """
+
+    def __init__(self, source: Any, read: Callable[..., Any]) -> None:
+        self._source = source
+        self._read = read
+        self.dataset = read()
+        self.takes_types = hasattr(source, "_user_schema")
+        self.takes_null_keys = self.takes_types and hasattr(source._partitioning, "null_fallback")
+
+    def schema(self) -> Any:
+        """Returns what Ray has found in the files, or None if the user has chosen the types."""
+        if getattr(self._source, "_user_schema", None) is not None:
+            return None
+        return getattr(self.dataset.schema(fetch_if_missing=False), "base_schema", None)
+
+    def keyed_folders(self) -> list[str]:
+        """Returns the files' folders, if their names hold keys that the user has given no type."""
+        import pyarrow.fs
+
+        partitioning = self._source._partitioning
+        if partitioning is None or partitioning.style != "hive" or partitioning.field_types:
+            return []
+        if not self.takes_types:
+            return [os.path.dirname(path) for path in self.dataset.input_files()]
+        filesystem = self._source.filesystem
+        found = filesystem.get_file_info(self._source.paths)
+        for folder in [info for info in found if info.type == pyarrow.fs.FileType.Directory]:
+            found += filesystem.get_file_info(pyarrow.fs.FileSelector(folder.path, recursive=True))
+        return [os.path.dirname(info.path) for info in found if info.is_file]
+
+    def with_types(self, schema: Any, null_key: str) -> Any:
+        """Reads again. Unlike a later step, this keeps Ray's pushdown of columns and filters."""
+        source = self._source
+        source._user_schema = schema
+        # In nanoseconds, Spark's timestamps before 1677 and after 2262 would wrap around.
+        source._parquet_format_kwargs = {"coerce_int96_timestamp_unit": "us", **source._parquet_format_kwargs}
+        if self.takes_null_keys and source._partitioning.null_fallback is None:
+            source._partitioning = dataclasses.replace(source._partitioning, null_fallback=null_key)
+        return self._read()
+
+
 def with_spark_types(read: ParquetRead) -> Any:
     """Returns the Dataset of some files with the types that Spark would give them, or None if they are not Spark's."""
     found = read.schema()
     if not isinstance(found, pa.Schema) or SPARK_SCHEMA_KEY not in (found.metadata or {}):
+        return None
+    if not importlib.util.find_spec("pyspark"):  # only it can read the footer, and an attached client may lack it
         return None
     described = json.loads(found.metadata[SPARK_SCHEMA_KEY])["fields"]
     wanted = {field.name: field for field in _fields_to_retype(described, found)}

@@ -1,0 +1,1 @@
+"""`map_batches`. Begin with `service`. Only `task` and `actor` are shipped to the nodes."""

@@ -1,40 +1,40 @@
-"""The part of map_batches that runs in a Ray actor: it loads the user's model once, and serves batches over TCP.
+"""The part of map_batches that runs in a Ray actor: it loads the user's model once, and serves batches on a port.
 
-The rows do not pass through Ray's object store, so nothing can spill, and Spark tasks need no Ray session.
+The rows do not pass through Ray's object store, so nothing can spill, and Spark tasks need no Ray session. The actor's
+stream to the dispatcher stays open for as long as it lives, which is how the dispatcher learns of its death.
 """
 
 import asyncio
 import inspect
 import queue
-import socket
 import traceback
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import ray
 import ray.cloudpickle
 
 from ...wire import codec, network
-from ...wire.channel import Channel
 from ...wire.codec import Plain
 from ...wire.messages.streaming import (
+    BATCH_GIVE_UP_S,
     ActorAddress,
     ActorFailed,
     ActorLoaded,
     ActorPlaced,
+    BatchFailed,
     DispatcherAddress,
     OpenBatchLink,
 )
-from ...wire.threaded_server import ThreadedServer
-from ..values import batches
-from . import link as streaming_link
-from .link import BatchLink, FrameKind
+from ...wire.stream import Payload, Stream, StreamServer
+from ..values import batches, conversion
 
 MAX_TRACEBACK_CHARS = 50_000
-Frame = tuple[FrameKind, pa.Buffer]
+Answer: TypeAlias = pa.Buffer | BatchFailed
 
 
 def serve(
@@ -48,15 +48,14 @@ def serve(
     """Runs on the actor's main thread until the dispatcher kills the actor."""
     dispatcher = codec.from_plain(DispatcherAddress, plain_dispatcher)
     server = _BatchServer(actor_id, dispatcher.secret, network.Ports(port_range, named_ports))
-    channel = streaming_link.connect_to_dispatcher(dispatcher)
-    channel.send(ActorPlaced(actor_id, server.address))
+    stream = Stream.connect(dispatcher.hosts, dispatcher.port, dispatcher.secret, give_up_s=dispatcher.lease_ttl)
+    stream.send(ActorPlaced(actor_id, server.address))
     try:
         function = BatchFunction(**ray.cloudpickle.loads(pickled_function))
     except BaseException:
-        channel.send(ActorFailed(_describe_failure()))
-        channel.drain(dispatcher.lease_ttl)
+        stream.send(ActorFailed(_describe_failure()))
         return
-    channel.send(ActorLoaded())
+    stream.send(ActorLoaded())
     server.serve_forever(function)
 
 
@@ -84,25 +83,16 @@ class BatchFunction:
         self._schema = schema
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        batch = self._batch_of(table)
+        batch = batches.batch_of(table, self._batch_format, writable=True)
         returned = self._fn(batch.value, *self._args, **self._kwargs)
-        if inspect.isawaitable(returned):
-            returned = self._event_loop.run_until_complete(returned)
-        if isinstance(returned, AsyncIterator):
-            returned = self._iterate(returned)
-        if not isinstance(returned, Iterator):
-            return batch.result_in_schema(returned, self._schema)
+        if inspect.isawaitable(returned) or isinstance(returned, AsyncIterator):
+            returned = self._iterate(batches.awaited(returned))
+        result = batches.convert_each(returned, partial(batch.result_in_schema, schema=self._schema))
+        if isinstance(result, pa.Table):
+            return result
         # Copied as they come, because a generator may fill the same arrays again.
-        parts = [_copy(batch.result_in_schema(result, self._schema)) for result in returned]
+        parts = [conversion.deserialize(conversion.serialize(part)) for part in result]
         return pa.concat_tables(parts or [self._schema.empty_table()])
-
-    def _batch_of(self, table: pa.Table) -> batches.Batch:
-        """Its arrays are the function's own, to change in place if it likes."""
-        if self._batch_format == "numpy":
-            return batches.NumpyBatch(table, writable=True)
-        if self._batch_format == "pandas":
-            return batches.PandasBatch(table, pa.Table.to_pandas)
-        return batches.Batch(table.combine_chunks())
 
     def _iterate(self, results: AsyncIterator[Any]) -> Iterator[Any]:
         with suppress(StopAsyncIteration):
@@ -110,20 +100,15 @@ class BatchFunction:
                 yield self._event_loop.run_until_complete(anext(results))
 
 
-def _copy(table: pa.Table) -> pa.Table:
-    return streaming_link.deserialize(streaming_link.serialize(table))
-
-
 class _BatchServer:
-    """A thread for each link moves the bytes. The model runs on the thread that loaded it, one batch at a time."""
+    """A thread for each stream moves the bytes. The model runs on the thread that loaded it, one batch at a time."""
 
     def __init__(self, actor_id: str, secret: str, ports: network.Ports) -> None:
         self._actor_id = actor_id
-        self._secret = secret
-        self._requests: queue.SimpleQueue[tuple[pa.Buffer, Future[Frame]]] = queue.SimpleQueue()
-        self._ports = ports
+        self._requests: queue.SimpleQueue[tuple[pa.Buffer, Future[Answer]]] = queue.SimpleQueue()
+        self._ports = ports  # it holds the claim on the port
         ip = ray.util.get_node_ip_address()
-        self._server = ThreadedServer(self._ports.listen(ip), self._attend, "zoo_cluster-batches")
+        self._server = StreamServer(ports.listen(ip), secret, self._attend, "zoo_cluster-batches", BATCH_GIVE_UP_S)
         ray_node_id = ray.get_runtime_context().get_node_id()
         self.address = ActorAddress(network.host_name(), ray_node_id, ip, self._server.port)
 
@@ -133,30 +118,29 @@ class _BatchServer:
             payload, reply = self._requests.get()
             reply.set_result(self._apply(function, payload))
 
-    def _apply(self, function: BatchFunction, payload: pa.Buffer) -> Frame:
+    def _apply(self, function: BatchFunction, payload: pa.Buffer) -> Answer:
         try:
-            result = function(streaming_link.deserialize(payload))
-            return FrameKind.TABLE, streaming_link.serialize(result)
+            result = function(conversion.deserialize(payload))
+            return conversion.serialize(result)
         except BaseException:  # also sys.exit() in the user's code
-            text = f"map_batches failed in its actor on {self.address.host}:\n{_describe_failure()}"
-            return FrameKind.ERROR, pa.py_buffer(text.encode())
+            return BatchFailed(f"map_batches failed in its actor on {self.address.host}:\n{_describe_failure()}")
 
-    def _attend(self, connection: socket.socket) -> None:
-        channel = Channel(connection, self._secret, caller=False)
-        opening = channel.receive(OpenBatchLink, None)
-        if opening.actor_id != self._actor_id:
-            return
-        self._server.trust(connection)
-        channel.send(opening)
-        link = BatchLink(connection)
+    def _attend(self, stream: Stream) -> None:
+        if stream.receive(OpenBatchLink).actor_id != self._actor_id:
+            raise ConnectionError("its port has passed to another actor")
         while True:
-            self._answer_one(link)
+            self._answer_one(stream)
 
-    def _answer_one(self, link: BatchLink) -> None:
-        _, payload = link.receive()
-        reply: Future[Frame] = Future()
+    def _answer_one(self, stream: Stream) -> None:
+        payload = pa.allocate_buffer(stream.receive(Payload).size)
+        stream.read_into(memoryview(payload))
+        reply: Future[Answer] = Future()
         self._requests.put((payload, reply))
-        link.send(*reply.result())
+        answer = reply.result()
+        if isinstance(answer, BatchFailed):
+            stream.send(answer)
+        else:
+            stream.send_payload(memoryview(answer))
 
 
 def _describe_failure() -> str:

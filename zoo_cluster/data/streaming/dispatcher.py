@@ -1,4 +1,9 @@
-"""The server on the driver that leases actors to Spark tasks, a batch at a time. No row passes through it."""
+"""The server in the user's process that leases actors to Spark tasks, a batch at a time. No row passes through it.
+
+Each task and each actor keeps a stream to it, and what they have ends with that stream. So nothing has a deadline, and
+this process may be paused for any time: its kernel keeps the streams alive, and tasks wait for their next lease. If it
+dies, the kernel ends them, and the tasks fail at once.
+"""
 
 import math
 import socket
@@ -6,9 +11,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from ...wire import network
 from ...wire.calls import refuse
-from ...wire.channel import Channel
+from ...wire.channel import PeerClosed
 from ...wire.messages.streaming import (
     AcquireLease,
     ActorFailed,
@@ -23,13 +27,12 @@ from ...wire.messages.streaming import (
     LendSlot,
     ReleaseLease,
 )
-from ...wire.threaded_server import ThreadedServer
-from .pools import Actor, ActorState, Lease, Pool, Task
-from .service import PoolSpec
+from ...wire.stream import Stream, StreamServer
+from .pools import Actor, ActorState, Lease, Pool, PoolSpec, Task
 
 PEER_CHECK_INTERVAL_S = 0.5
 LEND_INTERVAL_S = 3.0
-MAX_STRANGERS = 4096  # all tasks of a large stage call at once
+MAX_CLOCK_STEP_S = 2.0
 
 
 class Dispatcher:
@@ -43,7 +46,9 @@ class Dispatcher:
         self._on_change: Callable[[], None] = lambda: None
         self._pools: dict[str, Pool] = {}
         self._specs: dict[str, PoolSpec] = {}  # by fingerprint, so that a large function is kept once
-        self._server = ThreadedServer(listener, self._attend, "zoo_cluster-dispatcher", MAX_STRANGERS)
+        self._clock_s = 0.0
+        self._clock_read_at = time.monotonic()
+        self._server = StreamServer(listener, address.secret, self._attend, "zoo_cluster-dispatcher", address.lease_ttl)
 
     def start(self, on_change: Callable[[], None]) -> None:
         """`on_change` is called when actors may have to start or go."""
@@ -63,90 +68,98 @@ class Dispatcher:
             self._pools[pool_id] = Pool(self._specs.setdefault(spec.fingerprint, spec))
         return pool_id
 
+    def now(self) -> float:
+        """The pools' time, for one who holds `lock`. The supervisor reads it often, so a long step is a pause.
+
+        That must not count, or a pool would give up on actors that nobody could have started meanwhile.
+        """
+        read_at = time.monotonic()
+        self._clock_s += min(read_at - self._clock_read_at, MAX_CLOCK_STEP_S)
+        self._clock_read_at = read_at
+        return self._clock_s
+
     def pools_in_use(self) -> list[Pool]:
         return [pool for pool in self._pools.values() if pool.tasks or pool.actors]
 
-    def _attend(self, connection: socket.socket) -> None:
-        channel = Channel(connection, self.address.secret, caller=False)
-        greeting: JoinPool | ActorPlaced = channel.receive(JoinPool | ActorPlaced, self.address.lease_ttl)
-        self._server.trust(connection)
-        network.keep_alive(connection, self.address.lease_ttl)
+    def _attend(self, stream: Stream) -> None:
+        greeting: JoinPool | ActorPlaced = stream.receive(JoinPool | ActorPlaced)
         try:
             match greeting:
                 case JoinPool():
-                    self._attend_task(channel, greeting)
+                    self._attend_task(stream, greeting)
                 case ActorPlaced():
-                    self._attend_actor(channel, greeting)
+                    self._attend_actor(stream, greeting)
                 case _:
                     refuse(greeting)
         finally:
             self._on_change()
 
-    def _attend_task(self, channel: Channel, join: JoinPool) -> None:
+    def _attend_task(self, stream: Stream, join: JoinPool) -> None:
         with self.lock:
             pool = self._pools[join.pool_id]
             task = pool.join(join)
         try:
             while True:
-                channel.receive(AcquireLease, None)
-                self._serve_lease(channel, pool, task)
+                stream.receive(AcquireLease)
+                self._serve_lease(stream, pool, task)
         finally:
             with self.lock:
                 pool.leave(join.task_id)
 
-    def _serve_lease(self, channel: Channel, pool: Pool, task: Task) -> None:
+    def _serve_lease(self, stream: Stream, pool: Pool, task: Task) -> None:
         """The lease ends with its link, so a task that is killed keeps no actor."""
         answered = threading.Event()
         lease = Lease(task, answered.set)
         with self.lock:
-            pool.acquire(lease, time.monotonic())
+            pool.acquire(lease, self.now())
             if not pool.actors:
                 self._on_change()
         try:
-            self._borrow_slot(channel, task)
+            self._borrow_slot(stream, task)
             while not answered.wait(PEER_CHECK_INTERVAL_S):
-                channel.read()  # raises if the task is gone
-                self._borrow_slot(channel, task)
+                if stream.has_news():  # a task says nothing while it waits
+                    raise PeerClosed("the task is gone")
+                self._borrow_slot(stream, task)
             if lease.actor and lease.actor.address:
-                channel.send(LeaseGranted(lease.actor.id, lease.actor.address, pool.window))
-                self._await_release(channel, pool, task, lease.actor)
+                stream.send(LeaseGranted(lease.actor.id, lease.actor.address, pool.window))
+                self._await_release(stream, pool, task, lease.actor)
             else:
-                channel.send(LeaseRefused(str(task.error)))
+                stream.send(LeaseRefused(str(task.error)))
         finally:
             with self.lock:
-                pool.release(lease, time.monotonic())
+                pool.release(lease, self.now())
 
-    def _borrow_slot(self, channel: Channel, task: Task) -> None:
+    def _borrow_slot(self, stream: Stream, task: Task) -> None:
         """A new node needs a Spark task to start it, and the tasks that wait for that node may hold every slot."""
         if not self.wants_slots:
             return
-        now = time.monotonic()
         with self.lock:
+            now = self.now()
             if now - self._lent_at.get(task.host, -math.inf) < LEND_INTERVAL_S:
                 return
             self._lent_at[task.host] = now
-        channel.send(LendSlot())
+        stream.send(LendSlot())
 
-    def _await_release(self, channel: Channel, pool: Pool, task: Task, actor: Actor) -> None:
-        message = channel.receive(CheckLease | ReleaseLease, None)
+    def _await_release(self, stream: Stream, pool: Pool, task: Task, actor: Actor) -> None:
+        message = stream.receive(CheckLease | ReleaseLease)
         while isinstance(message, CheckLease):
-            self._borrow_slot(channel, task)
-            channel.send(LeaseStatus(is_valid=actor.state is not ActorState.GONE))
-            message = channel.receive(CheckLease | ReleaseLease, None)
+            self._borrow_slot(stream, task)
+            stream.send(LeaseStatus(is_valid=actor.state is not ActorState.GONE))
+            message = stream.receive(CheckLease | ReleaseLease)
         if message.actor_lost:
             with self.lock:
                 pool.remove(actor)
 
-    def _attend_actor(self, channel: Channel, placed: ActorPlaced) -> None:
+    def _attend_actor(self, stream: Stream, placed: ActorPlaced) -> None:
         with self.lock:
             pool = next((pool for pool in self._pools.values() if placed.actor_id in pool.actors), None)
             if pool is None:  # it is being killed
                 return
             actor = pool.actors[placed.actor_id]
-            pool.actor_placed(actor, placed.address, time.monotonic())
+            pool.actor_placed(actor, placed.address, self.now())
         try:
             while True:
-                self._hear_actor(pool, actor, channel.receive(ActorLoaded | ActorFailed, None))
+                self._hear_actor(pool, actor, stream.receive(ActorLoaded | ActorFailed))
         finally:
             with self.lock:
                 pool.actor_died(actor, f"its process on {placed.address.host} ended. See ctx.events() and ctx.logs().")
@@ -155,7 +168,7 @@ class Dispatcher:
         with self.lock:
             match message:
                 case ActorLoaded():
-                    pool.actor_loaded(actor, time.monotonic())
+                    pool.actor_loaded(actor, self.now())
                 case ActorFailed():
                     if actor.state is not ActorState.GONE:
                         pool.fail(f"map_batches could not load {pool.spec.name} on {actor.host}:\n{message.traceback}")

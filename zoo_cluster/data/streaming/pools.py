@@ -1,6 +1,11 @@
-"""The state of one pool of map_batches: its actors, the Spark tasks that use it, and who gets which actor.
+"""The pools of map_batches: their actors, the Spark tasks that use them, who gets which actor, and how many there are.
 
-It does no I/O and takes no lock, and time is an input.
+It runs in the user's process. It does no I/O and takes no lock, and time is an input, so tests drive it directly.
+
+A pool has an actor for each of its tasks, within its range, and loses those that stay idle. The hard case is a pool
+for which Ray has no room: its tasks hold Spark's slots while they wait, so waiting may never end. Such a pool is
+*starving*, and gets these remedies, the mildest first: the actors of unused pools go; one actor does without its CPU;
+a rival pool gives up an actor; and after `start_timeout` its tasks fail.
 """
 
 import itertools
@@ -9,16 +14,32 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
+from ...wire.immutable import immutable
 from ...wire.messages.streaming import ActorAddress, JoinPool
 from ...wire.reports import Resources
 from ...wire.states import NodeState
 from ...wire.views import NodeView
-from .service import PoolSpec
 
 LEASES_PER_ACTOR = 2  # one batch is on its way while the actor works on another
 MIN_WINDOW = 2
 START_ATTEMPTS_PER_ACTOR = 3
+PLACEMENT_PATIENCE_S = 3.0  # after this, an actor that Ray has not placed is taken to lack resources
+MIN_IDLE_S = 1.0  # a shorter pause is only the gap between two batches
+
+
+@immutable
+class PoolSpec:
+    """What a pool's actors run and need."""
+
+    fingerprint: str  # the same for equal calls of map_batches
+    name: str  # of the function, for messages
+    min_actors: int
+    max_actors: int | None  # None: as many as there are Spark tasks
+    resources: Resources = field(default_factory=dict)  # what each actor reserves, by Ray's names
+    ray_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    pickled_function: bytes = field(default=b"", repr=False)  # the arguments of BatchFunction
 
 
 class ActorState(Enum):
@@ -31,6 +52,8 @@ class ActorState(Enum):
 
 @dataclass(eq=False)
 class Actor:
+    """An actor that should exist. Ray's own follows, at the supervisor's next pass."""
+
     id: str
     last_active: float  # when it was asked for, placed, loaded or used
     preferred_node: str | None = None  # Ray's id
@@ -69,6 +92,8 @@ class Lease:
 
 
 class Pool:
+    """The state of one call of map_batches. Whoever reads or changes it holds the dispatcher's lock."""
+
     def __init__(self, spec: PoolSpec) -> None:
         self.spec = spec
         self.actors: dict[str, Actor] = {}
@@ -185,14 +210,10 @@ class Pool:
         return self.waiting[0]
 
 
-# Decides which actors of map_batches start and which go. It does no I/O, and time is an input.
+# Which actors start, and which go.
 
 
-PLACEMENT_PATIENCE_S = 3.0  # after this, an actor that Ray has not placed is taken to lack resources
-MIN_IDLE_S = 1.0  # a shorter pause is only the gap between two batches
-
-
-@dataclass(frozen=True)
+@immutable
 class ClusterView:
     """What the scaler must know of the cluster."""
 
@@ -204,7 +225,7 @@ class ClusterView:
 
 
 class Scaler:
-    """Adds actors to pools and removes them. The dispatcher then makes Ray agree."""
+    """Adds actors to pools and removes them. The supervisor then makes Ray agree."""
 
     def __init__(self) -> None:
         self._actor_ids = map(str, itertools.count(1))

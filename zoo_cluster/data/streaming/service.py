@@ -1,7 +1,11 @@
-"""map_batches: a lazy DataFrame whose batches pass through a pool of Ray actors.
+"""`map_batches`, in the user's process: a lazy DataFrame whose batches pass through a pool of Ray actors.
 
-Spark tasks lease an actor from the dispatcher for each batch, and exchange the rows with it directly.
-The supervisor starts and kills the actors.
+It is a `mapInArrow`. For each batch its task (`task.py`) leases an actor (`actor.py`) from the dispatcher
+(`dispatcher.py`), and exchanges the rows with that actor directly. So this process handles three small messages for
+each batch, and no row. `pools.py` decides which actors should exist, and `supervisor.py` makes Ray agree.
+
+The DataFrame may be of any Spark application that this process has. Each gets a dispatcher of its own, because their
+tasks may reach this process at different addresses.
 """
 
 import hashlib
@@ -11,9 +15,9 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any
 
+from ...driver.spark.application import Application
 from ...node import bundle
 from ...wire import codec
 from ...wire.calls import Requester
@@ -25,24 +29,46 @@ from ...wire.settings import Settings
 from ...wire.specs import ClusterSpec
 from ..values import schemas
 from .dispatcher import Dispatcher
+from .pools import PoolSpec
+
+Concurrency = int | tuple[int, int] | None
+BATCH_FORMATS = ("numpy", "pandas", "pyarrow")
+RAY_OPTIONS = (
+    "num_cpus",
+    "num_gpus",
+    "memory",
+    "resources",
+    "accelerator_type",
+    "label_selector",
+    "runtime_env",
+    "scheduling_strategy",
+)
 
 
 class Streaming:
-    """Serves map_batches for one cluster. It opens no port and starts no thread before the first call."""
+    """Serves map_batches for one cluster. It opens no port and starts no thread before the first call.
+
+    `open_port` gives a listener, and the hosts at which that application's tasks and Ray's actors reach it.
+    `find_app` gives the application of a DataFrame, and `is_clusters_app` tells whether the nodes run in its executors.
+    """
 
     def __init__(
         self,
         cluster: Requester,
         spec: ClusterSpec,
         settings: Callable[[], Settings],
-        open_port: Callable[[], socket.socket],
+        open_port: Callable[[Application], tuple[socket.socket, list[str]]],
+        find_app: Callable[[Any], Application],
+        is_clusters_app: Callable[[Application], bool],
     ) -> None:
         self._cluster = cluster
         self._spec = spec
         self._settings = settings
         self._open_port = open_port
+        self._find_app = find_app
+        self._is_clusters_app = is_clusters_app
         self._lock = threading.Lock()
-        self._dispatcher: Dispatcher | None = None
+        self._dispatchers: dict[object, Dispatcher] = {}  # by SparkContext or Spark Connect session
         self._on_close = ExitStack()
         self._is_closed = False
 
@@ -55,14 +81,18 @@ class Streaming:
         if not spark_schema.names:
             raise ConfigError("The schema of map_batches needs a column.")
         pool = build_pool_spec(fn, schemas.arrow_schema(spark_schema), **options)
-        if not self._cluster.request(GetProgress()).has_free_task_slot:
+        app = self._find_app(df)
+        holds_nodes = self._is_clusters_app(app)
+        if holds_nodes and not self._cluster.request(GetProgress()).has_free_task_slot:
             raise ClusterError(
                 "Ray's nodes reserve every task slot, so Spark cannot run the tasks that send the batches. "
                 "Use slots='share', or leave Spark a core: lower ray_node_cpu_cores or num_ray_nodes."
             )
-        dispatcher = self._require_dispatcher()
+        dispatcher = self._require_dispatcher(app, holds_nodes)
         pool_id = dispatcher.add_pool(pool)
-        arguments = [codec.to_plain(self._spec), codec.to_plain(dispatcher.address), pool_id, df.columns, batch_size]
+        # With the cluster's spec a task can start a node, which is not for the executors of another application.
+        plain_cluster = codec.to_plain(self._spec) if holds_nodes else None
+        arguments = [plain_cluster, codec.to_plain(dispatcher.address), pool_id, df.columns, batch_size]
         function = bundle.portable("data.streaming.task", "map_partition", *arguments)
         # Spark 3 would read a dot in a column's name as a path.
         numbered = df.toDF(*(f"c{index}" for index in range(len(df.columns))))
@@ -74,25 +104,27 @@ class Streaming:
             self._is_closed = True
         self._on_close.close()
 
-    def _require_dispatcher(self) -> Dispatcher:
+    def _require_dispatcher(self, app: Application, holds_nodes: bool) -> Dispatcher:
         with self._lock:
             if self._is_closed:
                 raise ClusterError("The cluster has stopped. Call init() first.")
-            if self._dispatcher is None:
-                self._dispatcher = self._start()
-            return self._dispatcher
+            if app.context not in self._dispatchers:
+                self._dispatchers[app.context] = self._start(app, holds_nodes)
+            return self._dispatchers[app.context]
 
-    def _start(self) -> Dispatcher:
-        # Not at the top: they import Ray, which reads its settings as it is imported.
+    def _start(self, app: Application, holds_nodes: bool) -> Dispatcher:
+        # Not at the top: it imports Ray, which reads its settings as it is imported.
         from .supervisor import RayActors, Supervisor
 
-        listener = self._open_port()
+        listener, hosts = self._open_port(app)
         port = listener.getsockname()[1]
-        address = DispatcherAddress(self._spec.driver_hosts, port, self._spec.lease_ttl, secrets.token_hex(32))
+        address = DispatcherAddress(hosts, port, self._spec.lease_ttl, secrets.token_hex(32))
         arguments = codec.to_plain([address, self._spec.port_range, self._spec.named_ports])
         serve = bundle.portable("data.streaming.actor", "serve", *arguments)
         dispatcher = Dispatcher(listener, address)
-        supervisor = Supervisor(self._cluster, self._settings, dispatcher, RayActors(serve))
+        supervisor = Supervisor(
+            self._cluster, self._settings, dispatcher, RayActors(serve), may_borrow_slots=holds_nodes
+        )
         self._on_close.callback(supervisor.close)
         self._on_close.callback(dispatcher.close)
         supervisor.start()
@@ -110,34 +142,7 @@ def _check_frame(df: Any) -> None:
     schemas.arrow_schema(df.schema)  # names a column that Arrow cannot hold
 
 
-# Checks the arguments of map_batches, and turns them into the description of a pool of actors.
-
-
-Concurrency = int | tuple[int, int] | None
-BATCH_FORMATS = ("numpy", "pandas", "pyarrow")
-RAY_OPTIONS = (
-    "num_cpus",
-    "num_gpus",
-    "memory",
-    "resources",
-    "accelerator_type",
-    "label_selector",
-    "runtime_env",
-    "scheduling_strategy",
-)
-
-
-@dataclass(frozen=True)
-class PoolSpec:
-    """What a pool's actors run and need."""
-
-    fingerprint: str  # the same for equal calls of map_batches
-    name: str  # of the function, for messages
-    min_actors: int
-    max_actors: int | None  # None: as many as there are Spark tasks
-    resources: Resources = field(default_factory=dict)  # what each actor reserves, by Ray's names
-    ray_options: dict[str, Any] = field(default_factory=dict, repr=False)
-    pickled_function: bytes = field(default=b"", repr=False)  # the arguments of BatchFunction
+# The arguments of map_batches.
 
 
 def check_batch_size(batch_size: object) -> None:

@@ -1,17 +1,20 @@
 """The part of map_batches that runs in a Spark task: it sends batches to actors, and yields the results in order.
 
-A batch is kept until its whole result has arrived. So it can go to another actor, and no row is dropped or doubled.
+Several batches are in flight, each on a *lane*: a thread with its own stream to the dispatcher. A batch is kept until
+its whole result has arrived. So it can go to another actor, and no row is dropped or doubled.
+
+A lane never judges by time. It waits for the dispatcher for as long as that host's kernel answers, and of a silent
+actor it asks the dispatcher whether that is slow or gone.
 """
 
 import queue
-import socket
 import threading
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -19,12 +22,12 @@ import pyarrow as pa
 
 from ...node.task import lend_slot
 from ...wire import codec, network
-from ...wire.acceptor import hang_up
-from ...wire.channel import Channel
 from ...wire.codec import Message, Plain
 from ...wire.errors import ClusterError
 from ...wire.messages.streaming import (
+    BATCH_GIVE_UP_S,
     AcquireLease,
+    BatchFailed,
     CheckLease,
     DispatcherAddress,
     JoinPool,
@@ -35,26 +38,31 @@ from ...wire.messages.streaming import (
     OpenBatchLink,
     ReleaseLease,
 )
+from ...wire.stream import Patience, Payload, Stream
 from ..values import conversion, schemas
-from . import link as streaming_link
-from .link import BatchLink, FrameKind
 
 MAX_WINDOW = 64
 MAX_BYTES_IN_FLIGHT = 128 * 2**20
 MAX_ATTEMPTS = 4  # for one batch, which may be what kills the actors
 MAX_LINKS_PER_LANE = 8
+SILENCE_CHECK_INTERVAL_S = 1.0
+BLOCKED_AFTER_S = 3.0
+CHECKS_PER_WAIT = 3
+STEP_BYTES = 32 * 2**20  # the largest receive buffer that Linux gives by default
+# A slow consumer uses up the first step, and the buffer may overfill again. So a much longer block earns another.
+STEPS_AT = (1, 10, 100)  # multiples of BLOCKED_AFTER_S
 
 
 def map_partition(
     archive: bytes,
-    plain_cluster: Plain,
+    plain_cluster: Plain | None,
     plain_dispatcher: Plain,
     pool_id: str,
     column_names: list[str],
     batch_size: int | None,
     batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
-    """The function that mapInArrow runs."""
+    """The function that mapInArrow runs. It has `plain_cluster` only in the application that holds the nodes."""
     from pyspark import TaskContext
 
     schemas.require_arrow()
@@ -67,7 +75,8 @@ def map_partition(
     )
     if batch_size is not None:
         tables = rebatch(tables, batch_size)
-    pipeline = _Pipeline(partial(_Lane, dispatcher, join, partial(lend_slot, archive, plain_cluster)))
+    offer_executor = partial(lend_slot, archive, plain_cluster) if plain_cluster else None
+    pipeline = _Pipeline(partial(_Lane, dispatcher, join, offer_executor))
     try:
         for result in pipeline.map(tables):
             with task_input.writing():
@@ -109,7 +118,7 @@ class _Pipeline:
         in_flight: deque[tuple[Future[pa.Table], int]] = deque()
         bytes_in_flight = 0
         for table in tables:
-            payload = streaming_link.serialize(table)
+            payload = conversion.serialize(table)
             in_flight.append((self._threads.submit(self._process, self._take_lane(), payload), payload.size))
             bytes_in_flight += payload.size
             while len(in_flight) >= self._window or bytes_in_flight > MAX_BYTES_IN_FLIGHT:
@@ -144,37 +153,39 @@ class _Pipeline:
 class _Lane:
     """Carries one batch at a time: it leases an actor from the dispatcher, and exchanges the rows with that actor."""
 
-    def __init__(self, dispatcher: DispatcherAddress, join: JoinPool, offer_executor: Callable[[], None]) -> None:
+    def __init__(
+        self, dispatcher: DispatcherAddress, join: JoinPool, offer_executor: Callable[[], None] | None
+    ) -> None:
         try:
-            self._control = streaming_link.connect_to_dispatcher(dispatcher)
+            self._control = Stream.connect(
+                dispatcher.hosts, dispatcher.port, dispatcher.secret, give_up_s=dispatcher.lease_ttl
+            )
         except OSError as error:
             raise ClusterError(
                 f"This DataFrame comes from map_batches, and its Ray cluster does not answer: {error}. "
                 f"If the cluster was stopped, call map_batches on one that runs. Otherwise: {network.FIREWALL}"
             ) from None
-        self._control.send(join)
         self._secret = dispatcher.secret
         self._offer_executor = offer_executor
-        self._links: dict[str, BatchLink] = {}  # by actor, the oldest first
+        self._links: dict[str, Stream] = {}  # by actor, the oldest first
         self.window = 1
+        self._tell(join)
 
     def process(self, payload: pa.Buffer) -> pa.Table:
         losses: list[str] = []
         while len(losses) < MAX_ATTEMPTS:
             lease = self._acquire_lease()
             try:
-                link = self._link_to(lease)
-                link.send(FrameKind.TABLE, payload)
-                kind, result = link.receive()
+                result = _exchange(self._link_to(lease), payload)
             except OSError as error:
                 losses.append(f"on {lease.address.host}: {error}")
                 self._close_link(lease.actor_id)
-                self._control.send(ReleaseLease(actor_lost=True))
+                self._tell(ReleaseLease(actor_lost=True))
                 continue
-            self._control.send(ReleaseLease())
-            if kind is FrameKind.ERROR:
-                raise ClusterError(result.to_pybytes().decode())
-            return streaming_link.deserialize(result)
+            self._tell(ReleaseLease())
+            if isinstance(result, BatchFailed):
+                raise ClusterError(result.traceback)
+            return conversion.deserialize(result)
         raise ClusterError(
             f"map_batches lost {MAX_ATTEMPTS} actors on one batch ({'; '.join(losses)}). If they ran out of memory, "
             f"which ctx.events() shows, lower batch_size. If they cannot be reached: {network.FIREWALL}"
@@ -182,18 +193,22 @@ class _Lane:
 
     def interrupt(self) -> None:
         """Makes `process` raise soon. Any thread may call it."""
-        hang_up(self._control.socket)
+        self._control.hang_up()
 
     def close(self) -> None:
         self._control.close()
         for actor_id in list(self._links):
             self._close_link(actor_id)
 
+    def _tell(self, message: Message) -> None:
+        with suppress(OSError):  # the next question finds that out, and a last batch needs no dispatcher any more
+            self._control.send(message)
+
     def _ask(self, question: Message, expected: Any) -> Any:
-        self._control.send(question)
+        self._tell(question)
         try:
             while True:
-                answer = self._control.receive(expected | LendSlot, None)
+                answer = self._control.receive(expected | LendSlot)
                 if not isinstance(answer, LendSlot):
                     return answer
                 # Not on this thread, because the controller may keep an offer waiting.
@@ -213,53 +228,38 @@ class _Lane:
         if not self._ask(CheckLease(), LeaseStatus).is_valid:
             raise ConnectionError("the actor or its node is gone")
 
-    def _link_to(self, lease: LeaseGranted) -> BatchLink:
+    def _link_to(self, lease: LeaseGranted) -> Stream:
         if lease.actor_id not in self._links:
             if len(self._links) >= MAX_LINKS_PER_LANE:
                 self._close_link(next(iter(self._links)))
-            self._links[lease.actor_id] = BatchLink(self._connect(lease), self._require_lease)
+            patience = Patience(SILENCE_CHECK_INTERVAL_S, self._require_lease)
+            link = Stream.connect([lease.address.ip], lease.address.port, self._secret, patience, BATCH_GIVE_UP_S)
+            self._links[lease.actor_id] = link
+            link.send(OpenBatchLink(lease.actor_id))
         return self._links[lease.actor_id]
-
-    def _connect(self, lease: LeaseGranted) -> socket.socket:
-        address = lease.address
-        channel = Channel.connect([address.ip], address.port, self._secret, streaming_link.CONNECT_TIMEOUT_S)
-        with ExitStack() as on_failure:
-            on_failure.callback(channel.close)
-            channel.send(OpenBatchLink(lease.actor_id))
-            while not _has_echoed(channel):
-                self._require_lease()
-            on_failure.pop_all()
-        return channel.socket
 
     def _close_link(self, actor_id: str) -> None:
         if actor_id in self._links:
             self._links.pop(actor_id).close()
 
 
-def _has_echoed(channel: Channel) -> bool:
-    try:
-        channel.receive(OpenBatchLink, streaming_link.SILENCE_CHECK_INTERVAL_S)
-    except TimeoutError:
-        return False
-    return True
-
-
-# A Spark task's input, which is read ahead while the task's output is blocked.
-#
-# Spark's JVM and its Python worker share one TCP connection. If the worker's receive buffer is overfull, recent Linux
-# kernels can discard the JVM's acknowledgements along with its data. The worker's write then never returns, unless
-# something reads from that buffer.
-
-
-BLOCKED_AFTER_S = 3.0
-CHECKS_PER_WAIT = 3
-STEP_BYTES = 32 * 2**20  # the largest receive buffer that Linux gives by default
-# A slow consumer uses up the first step, and the buffer may overfill again. So a much longer block earns another.
-STEPS_AT = (1, 10, 100)  # multiples of BLOCKED_AFTER_S
+def _exchange(link: Stream, payload: pa.Buffer) -> pa.Buffer | BatchFailed:
+    link.send_payload(memoryview(payload))
+    answer: Payload | BatchFailed = link.receive(Payload | BatchFailed)
+    if isinstance(answer, BatchFailed):
+        return answer
+    result = pa.allocate_buffer(answer.size)
+    link.read_into(memoryview(result))
+    return result
 
 
 class TaskInput:
-    """Yields the batches in order. A failure to read one is raised in its place."""
+    """Yields a task's batches in order, and reads ahead while its output is blocked. A failure is raised in its place.
+
+    Spark's JVM and its Python worker share one TCP connection. If the worker's receive buffer is overfull, recent Linux
+    kernels can discard the JVM's acknowledgements along with its data, about once in 40 GB. The worker's write then
+    never returns, unless something reads from that buffer.
+    """
 
     def __init__(self, batches: Iterable[pa.RecordBatch], blocked_after_s: float = BLOCKED_AFTER_S) -> None:
         self._source = iter(batches)

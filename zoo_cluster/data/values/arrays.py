@@ -1,10 +1,13 @@
-"""Arrow's columns as the NumPy arrays that a user's function gets, in Ray's workers.
+"""Arrow's columns as the NumPy arrays that a user's function gets, and what it returns as Arrow's. It runs in workers.
 
-They have the types that Ray's users expect, wherever those lose nothing. Two cases need more:
+On the way in, arrays have the types that Ray's users expect, wherever those lose nothing. Two cases need more:
 
 - NumPy writes a null as NaN, and a column may hold both. So a null is one particular NaN of the many that IEEE 754 has.
   It acts like any other, and its bits move with it when rows are dropped, reordered or copied. R's `NA` works so too.
 - Integers beside a null are doubles, unless one is too large for that. Then they are Python's, and a null is None.
+
+On the way out, each value gets its own nearest type, so that a later step can tell whether a conversion would change
+it. Arrow's inference alone knows neither maps nor arrays within each other, and it ends a string at its first zero.
 """
 
 import math
@@ -24,9 +27,12 @@ from . import nested
 MAX_EXACT_INTEGER = 2**53 - 1  # in a double
 # A quiet NaN whose payload lies in the upper bits, so that it survives a cast between float and double.
 _NULL_BITS: dict[int, Any] = {4: np.uint32(0x7FC5_A5A5), 8: np.uint64(0x7FF8_B4B4_A000_0000)}
+_PICKLED_TYPE = "ray.data.arrow_pickled_object"
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 
 
 def to_numpy(array: Any, *, writable: bool = False) -> np.ndarray:
+    """Returns one row for each of an Arrow array's. A list is an array within an array of objects."""
     kind = array.type
     if nested.is_list(kind):
         return object_array(_split(to_numpy(array.flatten(), writable=writable), array))
@@ -110,18 +116,7 @@ def _to_python(array: Any, writable: bool) -> list[Any]:
         return _blanked(list(to_numpy(array)), array)
 
 
-# Arrow arrays for what a user's function returns, and for the objects that Ray pickles when it finds no type.
-#
-# Each value gets its own nearest type, so that a later step can tell whether a conversion would change it.
-# Arrow's inference alone knows neither maps nor arrays within each other, and it ends a string at its first zero byte.
-
-
-_EXTENSION_NAME = "ray.data.arrow_pickled_object"
-PADDED_BYTES = (
-    "NumPy's type S cannot tell zeros at the end of a byte string from padding. "
-    "Return a list of bytes, or an array with dtype=object"
-)
-_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+# The way out. It also takes the objects that Ray pickles when it finds no type.
 
 
 class UnknowableValue(ValueError):
@@ -129,7 +124,7 @@ class UnknowableValue(ValueError):
 
 
 def is_pickled(arrow_type: Any) -> bool:
-    return getattr(arrow_type, "extension_name", None) == _EXTENSION_NAME
+    return getattr(arrow_type, "extension_name", None) == _PICKLED_TYPE
 
 
 def is_pandas(value: Any, class_name: str) -> bool:
@@ -142,8 +137,12 @@ def first_present(values: Any) -> Any:
     return next((value for value in values if not _is_missing(value)), None)
 
 
-def to_array(values: Any, hint: Any = None) -> Any:
-    """Takes a list or an array. `hint` is an Arrow type, which only tells a map from a struct or a list of pairs."""
+def to_array(values: Any, hint: Any = None, source: Any = None) -> Any:
+    """Takes a list or an array. Raises UnknowableValue.
+
+    `hint` is an Arrow type, which only tells a map from a struct or a list of pairs. `source` is the column that the
+    function got under this name.
+    """
     if isinstance(values, pa.Array):
         return values
     if isinstance(values, pa.ChunkedArray):
@@ -151,7 +150,7 @@ def to_array(values: Any, hint: Any = None) -> Any:
     if hasattr(values, "__array__") and not isinstance(values, np.ndarray):
         values = np.asarray(values)  # as from PyTorch
     if isinstance(values, np.ndarray) and (values.ndim > 1 or values.dtype != object):
-        return _from_numpy(values, hint)
+        return _from_numpy(values, hint, source)
     first = first_present(values)
     if isinstance(first, Mapping):
         return _from_dicts(values, hint)
@@ -182,25 +181,28 @@ def _is_map(hint: Any) -> bool:
     return isinstance(hint, pa.MapType)
 
 
-def _from_numpy(values: np.ndarray, hint: Any) -> Any:
+def _from_numpy(values: np.ndarray, hint: Any, source: Any) -> Any:
     if values.ndim > 1:
         rows, width, *rest = values.shape
-        return nested.build_lists(
-            np.full(rows, width), to_array(values.reshape(rows * width, *rest), _element_hint(hint))
-        )
+        elements = to_array(values.reshape(rows * width, *rest), _element_hint(hint), source)
+        return nested.build_lists(np.full(rows, width), elements)
     if values.dtype.kind == "S":
-        return _from_padded_bytes(values)
+        return _from_padded_bytes(values, source)
     if values.dtype.kind in "UT":
         return pa.array(values.tolist(), pa.string())
     return pa.array(values)
 
 
-def _from_padded_bytes(values: np.ndarray) -> Any:
+def _from_padded_bytes(values: np.ndarray, source: Any) -> Any:
     """NumPy pads with zeros, so a shorter string may have ended in zeros. A text does not, but a digest may."""
     strings = values.tolist()
-    has_shorter = any(len(string) < values.itemsize for string in strings)
-    if has_shorter and not _is_text(b"\n".join(strings)):
-        raise UnknowableValue(PADDED_BYTES)
+    may_have_had_zeros = any(len(string) < values.itemsize for string in strings) and not _is_text(b"\n".join(strings))
+    had_zeros = source is not None and source.type == pa.binary() and pc.any(pc.ends_with(source, "\0")).as_py()
+    if had_zeros or may_have_had_zeros:
+        raise UnknowableValue(
+            "NumPy's type S cannot tell zeros at the end of a byte string from padding. "
+            "Return a list of bytes, or an array with dtype=object"
+        )
     return pa.array(strings, pa.binary())
 
 

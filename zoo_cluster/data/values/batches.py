@@ -2,14 +2,18 @@
 
 `ctx.map_batches` and Datasets from Spark share this. A stream's result has a schema to convert to. A Dataset's has
 none, so its columns take after those that went in, and what is new is left to Ray.
+
+A Batch lives for one call, and remembers what it gave to the function. That is how a result can be told to be the
+same column as before, also under another name, and get back the type and the nulls that NumPy could not express.
 """
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ...wire.errors import ConfigError
 from . import arrays, conversion, restoring
@@ -17,18 +21,30 @@ from .arrays import UnknowableValue
 from .restoring import Origin
 
 _NO_ARROW_TYPE = (pa.ArrowException, TypeError, ValueError, OverflowError)
+FromTable = Callable[[pa.Table], Any]
 ColumnByRay = Callable[[str, Any], Any]  # from a column's name and values to an Arrow array
 
 
+@dataclass
+class _Column:
+    """A column that the function got."""
+
+    source: Any  # in Arrow, in one piece
+    handed_out: np.ndarray | None = None  # the function's own array, if `arrays` has made one
+    as_given: np.ndarray | None = None  # what that held before the call
+
+
 class Batch:
-    """A table in the user's format, as `value`. This class is for the format "pyarrow", and for rows."""
+    """A table in the user's format, as `value`, and the way back for what the function makes of it.
+
+    This class itself is for the format "pyarrow", and for rows. `batch_of` chooses among it and its subclasses.
+    """
 
     def __init__(self, table: pa.Table) -> None:
         self._table = table
         self._names = set(table.schema.names)
-        self._sources: dict[str, Any] = {}  # the table's columns, each in one piece
-        self._given: dict[str, np.ndarray] = {}  # what `arrays` has made of each column
-        self._handed_out: dict[int, tuple[str, np.ndarray]] = {}  # by the array's id
+        self._columns: dict[str, _Column] = {}  # filled at first use, also under a result's new name for one
+        self._gave_arrays = False
         self.value: Any = table
 
     def result_in_schema(self, result: Any, schema: pa.Schema) -> pa.Table:
@@ -61,10 +77,12 @@ class Batch:
         return pa.Table.from_arrays(list(converted.values()), schema=pa.schema(fields))
 
     def _follow_rename(self, name: str, values: Any) -> None:
-        if name not in self._names and id(values) in self._handed_out:
-            old_name, _ = self._handed_out[id(values)]
-            self._sources[name] = self._source(old_name)
-            self._given[name] = self._given[old_name]
+        if name in self._names:
+            return
+        for column in self._columns.values():
+            if column.handed_out is not None and column.handed_out is values:
+                self._columns[name] = column
+                return
 
     def _field_of(self, name: str, column: Any) -> pa.Field:
         if name not in self._names:
@@ -93,11 +111,11 @@ class Batch:
         is_array = getattr(first, "ndim", 0) > 0
         if source is None or not pa.types.is_nested(source.type):
             return is_array or isinstance(first, (Mapping, list, tuple))
-        is_row_as_given = name in self._given and getattr(first, "ndim", 0) == 1
+        is_row_as_given = self._as_given(name) is not None and getattr(first, "ndim", 0) == 1
         return is_array and np.asarray(first).dtype.kind in "biufc" and not is_row_as_given
 
     def _to_arrow(self, name: str, values: Any, wanted: Any = None) -> Any:
-        if isinstance(values, (pa.Array, pa.ChunkedArray)) and not self._given:
+        if isinstance(values, (pa.Array, pa.ChunkedArray)) and not self._gave_arrays:
             return values
         source = self._source(name)
         if self._is_untouched(name, values):
@@ -106,40 +124,46 @@ class Batch:
             raise TypeError(f"a column must be an array or a list, not {type(values).__name__}")
         if source is not None and wanted and pa.types.is_floating(wanted) and pa.types.is_integer(source.type):
             source = None  # the schema asks for the rounding
-        if source is not None and _has_lost_zeros(values, source):
-            raise UnknowableValue(arrays.PADDED_BYTES)
         hint = wanted or (None if source is None else source.type)
         array = pa.array(values) if _has_pandas_type(values) else values
-        return restoring.restore(arrays.to_array(array, hint), source, self._origin_of(name, values))
+        return restoring.restore(arrays.to_array(array, hint, source), source, self._origin_of(name, values))
 
     def _source(self, name: str) -> Any:
-        if name not in self._sources and name in self._names:
-            self._sources[name] = arrays.to_array(conversion.marked_column(self._table, name))
-        return self._sources.get(name)
+        """Returns None for a new column."""
+        if name not in self._columns and name in self._names:
+            self._columns[name] = _Column(arrays.to_array(conversion.marked_column(self._table, name)))
+        return self._columns[name].source if name in self._columns else None
+
+    def _as_given(self, name: str) -> np.ndarray | None:
+        return self._columns[name].as_given if name in self._columns else None
 
     def _give(self, name: str, writable: bool) -> np.ndarray:
         values = arrays.to_numpy(self._source(name), writable=writable)
-        self._handed_out[id(values)] = (name, values)
-        self._given[name] = values.copy() if values.dtype == object else values  # the function may change its own
+        column = self._columns[name]
+        column.handed_out = values
+        column.as_given = values.copy() if values.dtype == object else values  # the function may change its own
+        self._gave_arrays = True
         return values
 
     def _is_untouched(self, name: str, values: Any) -> bool:
         """This only saves time. A nested column does not qualify, because its rows can be changed in place."""
-        given = self._given.get(name)
+        given = self._as_given(name)
         if given is None or not isinstance(values, np.ndarray) or pa.types.is_nested(self._source(name).type):
             return False
         return values.dtype == given.dtype == object and values.ndim == 1 and values.tobytes() == given.tobytes()
 
     def _origin_of(self, name: str, values: Any) -> Origin:
         return Origin(
-            was_numpy=name in self._given,
+            was_numpy=self._as_given(name) is not None,
             lacks_widths=_holds_objects(values),
             lacks_nulls=arrays.is_pandas(values, "Series") and not _has_pandas_type(values),
         )
 
 
 class NumpyBatch(Batch):
-    def __init__(self, table: pa.Table, *, writable: bool, tensor_to_numpy: Callable[[Any], Any] | None = None) -> None:
+    """A dict of arrays. `tensor_to_numpy` takes a table of one column that has an extension type."""
+
+    def __init__(self, table: pa.Table, *, writable: bool, tensor_to_numpy: FromTable | None) -> None:
         super().__init__(table)
         self.value = {}
         for name, column in zip(table.schema.names, table.columns, strict=True):
@@ -153,7 +177,9 @@ class NumpyBatch(Batch):
 
 
 class PandasBatch(Batch):
-    def __init__(self, table: pa.Table, to_pandas: Callable[[pa.Table], Any]) -> None:
+    """A pandas DataFrame."""
+
+    def __init__(self, table: pa.Table, to_pandas: FromTable) -> None:
         """`to_pandas` converts the columns that it cannot change: all, if it keeps them in Arrow's types."""
         import pandas
 
@@ -172,9 +198,39 @@ class PandasBatch(Batch):
         self.value = pandas.DataFrame(columns, copy=False)
 
 
-def _has_lost_zeros(values: Any, source: Any) -> bool:
-    is_padded = isinstance(values, np.ndarray) and values.dtype.kind == "S"
-    return is_padded and source.type == pa.binary() and bool(pc.any(pc.ends_with(source, "\0")).as_py())
+def batch_of(
+    table: pa.Table,
+    batch_format: str,
+    *,
+    writable: bool,
+    to_pandas: FromTable = pa.Table.to_pandas,
+    tensor_to_numpy: FromTable | None = None,
+) -> Batch:
+    """With `writable` the function may change its arrays in place. A Dataset passes Ray's own two conversions."""
+    if batch_format == "pyarrow":
+        return Batch(table.combine_chunks())
+    if batch_format == "pandas":
+        return PandasBatch(table, to_pandas)
+    return NumpyBatch(table, writable=writable, tensor_to_numpy=tensor_to_numpy)
+
+
+def convert_each(returned: Any, convert: Callable[[Any], Any]) -> Any:
+    """Converts what a function has returned: its one result, or lazily each that it yields."""
+    if isinstance(returned, Iterator):
+        return (convert(result) for result in returned)
+    return convert(returned)
+
+
+async def awaited(returned: Any) -> AsyncIterator[Any]:
+    """Yields the results of an async function, whether it returns one, returns an iterator, or yields them."""
+    if inspect.isawaitable(returned):
+        returned = await returned
+    if isinstance(returned, AsyncIterator):
+        async for result in returned:
+            yield result
+    else:
+        for result in returned if isinstance(returned, Iterator) else [returned]:
+            yield result
 
 
 def _holds_objects(values: Any) -> bool:

@@ -1,4 +1,8 @@
-"""Convert Arrow tables to what Spark takes. A conversion that would lose a value raises ConfigError.
+"""Converts Arrow tables to what Spark takes, in Spark's tasks and in Ray's workers.
+
+A conversion that would change a value raises ConfigError. Arrow's "safe" casts are not enough for that: they let some
+changes by, and refuse most nested types. So a column is first decoded to Arrow's plain layout, and then taken apart
+down to flat arrays. Those are cast, and checked by casting them back.
 
 Ray's tensor types must be known to the process, which they are once it has imported `ray.data`.
 """
@@ -32,6 +36,9 @@ _PLAIN_LAYOUT = {
     "large_binary": pa.binary(),
     "binary_view": pa.binary(),
 }
+_SIGNIFICAND_BITS = {pa.float32(): 24, pa.float64(): 53}
+_WIDEST_INTEGER = pa.decimal128(38, 0)
+_OFFSET = re.compile(r"(?:GMT|UTC|UT)?([+-])(\d\d?)(?::?(\d\d))?")
 
 
 def convert(table: Any, schema: Any, *, fill_missing: bool = False) -> Any:
@@ -269,14 +276,11 @@ def _convert_to_structs(array: Any, target: Any) -> Any:
     return nested.build_structs(array, children, target)
 
 
-# Casts between Arrow's flat types that raise ValueError rather than change a value. Arrow's safe casts let some by.
-
-
-_SIGNIFICAND_BITS = {pa.float32(): 24, pa.float64(): 53}
-_WIDEST_INTEGER = pa.decimal128(38, 0)
+# Flat types.
 
 
 def cast(array: Any, target: Any) -> Any:
+    """Raises ValueError rather than change a value."""
     source = array.type
     if _is_time(source) != _is_time(target) and not (_is_text(source) or _is_text(target)):
         raise ValueError(f"{source} has no conversion to {target}")
@@ -357,10 +361,7 @@ def _parse_time(texts: Any, target: Any) -> Any:
     return pc.coalesce(zoned, in_utc)
 
 
-# Spark labels its timestamps with the session's zone, in Java's spelling. Arrow knows only some of those.
-
-
-_OFFSET = re.compile(r"(?:GMT|UTC|UT)?([+-])(\d\d?)(?::?(\d\d))?")
+# Zones. Spark labels its timestamps with the session's zone, in Java's spelling, and Arrow knows only some of those.
 
 
 def with_known_zones(batch: Any) -> Any:
@@ -386,3 +387,24 @@ def known_zone(name: str) -> str:
     except pa.ArrowInvalid:  # an abbreviation such as "PST", or a host without the database
         return "UTC"
     return name
+
+
+# Tables as bytes, in Arrow's stream format.
+
+
+def serialize(table: pa.Table) -> pa.Buffer:
+    # A buffer that grows while it is written would be copied several times.
+    counter = pa.MockOutputStream()
+    _write_table(table, counter)
+    payload = pa.allocate_buffer(counter.size())
+    _write_table(table, pa.FixedSizeBufferWriter(payload))
+    return payload
+
+
+def deserialize(payload: pa.Buffer) -> pa.Table:
+    return pa.ipc.open_stream(payload).read_all()
+
+
+def _write_table(table: pa.Table, sink: pa.NativeFile) -> None:
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)

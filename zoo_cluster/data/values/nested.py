@@ -1,4 +1,8 @@
-"""Take Arrow's lists, maps and structs apart, and put them together, without copying their elements."""
+"""Takes Arrow's nested columns apart, and puts them together, without copying their elements. It runs in tasks.
+
+Arrow's own casts refuse most changes within a nested type. So the other modules flatten a column, convert its elements
+as one flat array, and build the same shape around them again. Tensors and ML vectors are such shapes too.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +14,20 @@ from .schemas import ml_type_name
 
 _MAX_ELEMENTS = 2**31 - 1
 _LIST_TYPES = ("ListType", "LargeListType", "FixedSizeListType", "ListViewType", "LargeListViewType")
+_FIXED_SHAPE = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2", "arrow.fixed_shape_tensor")
+_VARYING_SHAPE = "ray.data.arrow_variable_shaped_tensor"
+VECTOR_TYPE = pa.struct(
+    {
+        "type": pa.int8(),
+        "size": pa.int32(),
+        "indices": pa.list_(pa.field("element", pa.int32(), nullable=False)),
+        "values": pa.list_(pa.field("element", pa.float64(), nullable=False)),
+    }
+)
+_VECTOR_FIELDS = [field.name for field in VECTOR_TYPE]
+NULL_SIZE = -1  # of a vector that is null
+_SPARSE = 0
+_DENSE = 1
 
 
 def is_list(arrow_type: Any) -> bool:
@@ -74,11 +92,7 @@ def rewritten(arrow_type: Any, rewrite: Callable[[Any], Any]) -> Any:
     return rewrite(arrow_type)
 
 
-# Ray's and Arrow's tensor columns as nested lists, which is how Spark holds them.
-
-
-_FIXED_SHAPE = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2", "arrow.fixed_shape_tensor")
-_VARYING_SHAPE = "ray.data.arrow_variable_shaped_tensor"
+# Tensors, Ray's and Arrow's. Spark holds them as nested lists.
 
 
 def is_tensor(arrow_type: Any) -> bool:
@@ -123,21 +137,7 @@ def _split_varying(tensors: Any) -> tuple[Any, Any]:
     return data.flatten(), shapes
 
 
-# Spark ML vectors in Arrow: a struct of a type, a size, indices and values. A dense one has only type and values.
-
-
-VECTOR_TYPE = pa.struct(
-    {
-        "type": pa.int8(),
-        "size": pa.int32(),
-        "indices": pa.list_(pa.field("element", pa.int32(), nullable=False)),
-        "values": pa.list_(pa.field("element", pa.float64(), nullable=False)),
-    }
-)
-_FIELD_NAMES = [field.name for field in VECTOR_TYPE]
-NULL_SIZE = -1
-_SPARSE = 0
-_DENSE = 1
+# Spark's ML vectors: a struct of a type, a size, indices and values. A dense one has only type and values.
 
 
 def is_vector(arrow_type: Any) -> bool:
@@ -147,14 +147,14 @@ def is_vector(arrow_type: Any) -> bool:
 
 def has_vector_fields(arrow_type: Any) -> bool:
     """Tells whether a type looks like a vector. NumPy and pandas batches drop the mark."""
-    return pa.types.is_struct(arrow_type) and sorted(field.name for field in arrow_type) == sorted(_FIELD_NAMES)
+    return pa.types.is_struct(arrow_type) and sorted(field.name for field in arrow_type) == sorted(_VECTOR_FIELDS)
 
 
 def vectors_from_lists(values: Any) -> Any:
     """Returns the fields of dense vectors, still with the lists' own type of element."""
     types = pa.array(np.full(len(values), _DENSE, np.int8))
     unused = pa.nulls(len(values))
-    return pa.StructArray.from_arrays([types, unused, unused, values], _FIELD_NAMES, mask=null_mask(values))
+    return pa.StructArray.from_arrays([types, unused, unused, values], _VECTOR_FIELDS, mask=null_mask(values))
 
 
 def vector_sizes(vectors: Any) -> Any:

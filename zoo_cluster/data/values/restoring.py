@@ -6,12 +6,13 @@ wherever the function's own types had no way to say it, and no value changes. A 
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...wire.immutable import immutable
 from . import arrays, nested
 from .arrays import UnknowableValue
 from .schemas import MAX_DECIMAL_DIGITS
@@ -24,7 +25,7 @@ _SAME_KINDS = (
 )
 
 
-@dataclass(frozen=True)
+@immutable
 class Origin:
     """What the function's types could not say."""
 

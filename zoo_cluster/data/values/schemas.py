@@ -1,10 +1,17 @@
-"""Schemas where Spark and Arrow meet. This runs on the driver, and imports Arrow only when it is called."""
+"""Spark's types as Arrow's, and back, and the checks of what a user passes as a DataFrame or a schema.
+
+Arrow lacks some of Spark's types, such as vectors and the kinds of interval. A mark in a field's metadata names those,
+and travels with the rows through Ray and Parquet. So a column comes back to Spark as what it was.
+
+The user's process imports this at every start, and tasks do too. So it imports Arrow and PySpark only when called.
+"""
 
 import importlib
 import importlib.util
 import inspect
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -31,6 +38,7 @@ _ML_TYPES = frozenset(
 # Quoted text, or the word `vector` where DDL has a type and not a name.
 _VECTOR_IN_DDL = re.compile(r"""(`[^`]*`|'[^']*'|"[^"]*")|\bvector\b(?=\s*(?:[,>]|$|not\s+null|comment\s+'))""", re.I)
 _VECTOR_STAND_IN = "struct<zoo_cluster_vector:int>"
+OLDEST_PYARROW = 16  # the first that can rename a batch's columns, and that knows the view types
 
 
 def require_libraries() -> None:
@@ -42,11 +50,21 @@ def require_libraries() -> None:
         )
 
 
-def require_spark_frame(df: Any, caller: str) -> None:
-    from pyspark.sql import DataFrame
+def require_arrow() -> None:
+    """Refuses a PyArrow that is too old. The user's process checks its own, and so does each task of Spark and Ray."""
+    import pyarrow
 
+    if int(pyarrow.__version__.partition(".")[0]) < OLDEST_PYARROW:
+        raise ConfigError(
+            f"Moving DataFrames needs PyArrow {OLDEST_PYARROW} or later, and {network.host_name()} has "
+            f"{pyarrow.__version__}. Run `pip install 'pyarrow>={OLDEST_PYARROW}'` for the Python there."
+        )
+
+
+def require_spark_frame(df: Any, caller: str) -> None:
+    sql = sys.modules.get("pyspark.sql")  # an attached client may have no PySpark
     module = type(df).__module__
-    if isinstance(df, DataFrame):
+    if sql and isinstance(df, sql.DataFrame):
         return
     message = f"{caller} needs a DataFrame of this SparkContext, not {type(df).__name__}"
     if module != "builtins":
@@ -267,19 +285,3 @@ def _spark_type(field: Any) -> Any:
     if isinstance(spark_type, StructType):  # and not a variant or a geometry, which Arrow also holds as structs
         return StructType([StructField(child.name, _spark_type(child)) for child in arrow_type])
     return spark_type
-
-
-# Refuses a PyArrow that is too old to move rows. The driver checks its own, and so does each task of Spark and Ray.
-
-
-OLDEST_PYARROW = 16  # the first that can rename a batch's columns, and that knows the view types
-
-
-def require_arrow() -> None:
-    import pyarrow
-
-    if int(pyarrow.__version__.partition(".")[0]) < OLDEST_PYARROW:
-        raise ConfigError(
-            f"Moving DataFrames needs PyArrow {OLDEST_PYARROW} or later, and {network.host_name()} has "
-            f"{pyarrow.__version__}. Run `pip install 'pyarrow>={OLDEST_PYARROW}'` for the Python there."
-        )

@@ -32,7 +32,7 @@ class RddLauncher(Launcher):
         self._app = app
         self._cluster = cluster
         self._on_first_job = on_first_job
-        self._jobs: dict[jobs.Job, tuple[str, ...]] = {}  # with their request ids
+        self._jobs: dict[jobs.SteeredJob, tuple[str, ...]] = {}  # with their request ids
         self._allocation: Allocation | None = None
         self._quick_until = time.monotonic() + QUICK_AFTER_REQUEST_S
         self._last_error = ""
@@ -102,16 +102,18 @@ class RddLauncher(Launcher):
                 self.first_rdd = job.rdd
         self._on_first_job()
 
-    def _start_job(self, tasks: dict[str, str | None], group: str, shape: Shape) -> jobs.Job:
+    def _start_job(self, tasks: dict[str, str | None], group: str, shape: Shape) -> jobs.SteeredJob:
         purpose = "hold the slots of" if shape.reserves_slots else "start"
         description = f"{purpose} Ray nodes ({self._cluster.cluster_id})"
         result_box = jobs.result_box(self._app.context)
         task = bundle.portable("node.task", "run", codec.to_plain(self._cluster), group, result_box)
-        return jobs.Job(self._app, tasks.items(), task, description, self._app.profiles.for_tasks_of(shape))
+        return jobs.SteeredJob(self._app, tasks.items(), task, description, self._app.profiles.for_tasks_of(shape))
 
-    def _start_empty_tasks(self, count: int, shape: Shape) -> jobs.Job:
+    def _start_empty_tasks(self, count: int, shape: Shape) -> jobs.SteeredJob:
         description = f"make up for executorAllocationRatio ({self._cluster.cluster_id})"
-        return jobs.Job(self._app, [("", None)] * count, list, description, self._app.profiles.for_tasks_of(shape))
+        return jobs.SteeredJob(
+            self._app, [("", None)] * count, list, description, self._app.profiles.for_tasks_of(shape)
+        )
 
     def _cancel_tasks(self, in_use: set[str]) -> None:
         for job, request_ids in self._jobs.items():
@@ -129,5 +131,5 @@ class RddLauncher(Launcher):
             if self._is_running(job):
                 job.cancel()
 
-    def _is_running(self, job: jobs.Job) -> bool:
+    def _is_running(self, job: jobs.SteeredJob) -> bool:
         return not is_stopped(self._app.context) and not job.is_done()

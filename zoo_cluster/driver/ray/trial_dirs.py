@@ -22,6 +22,7 @@ def install(undo: ExitStack) -> None:
     def patch(controller: ModuleType) -> None:
         for module in (controller, sys.modules.get(TRIAL)):
             if hasattr(module, CREATOR) and patches.TRIAL_FOLDERS.available():
+                sys.modules["ray.cloudpickle"].register_pickle_by_value(sys.modules[__name__])  # nodes lack it
                 undo.enter_context(replaced(module, CREATOR, create_logger_on_this_node))
 
     after_import(CONTROLLER, patch, undo)

@@ -1,4 +1,7 @@
-"""Finds the user's Spark application, which is a SparkContext or a Spark Connect session."""
+"""Finds the user's Spark application, which is a SparkContext or a Spark Connect session.
+
+It imports PySpark only inside its functions: a client that attaches may have none, and `pyspark-client` has a part.
+"""
 
 import os
 import sys

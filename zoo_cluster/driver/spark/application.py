@@ -1,26 +1,32 @@
-"""What a SparkContext and a Spark Connect session have in common: an application, as its properties describe it."""
+"""What a SparkContext and a Spark Connect session have in common: an application, as its properties describe it.
+
+It lives in the user's process. The rest of the package sees Spark through this class, and the controller only through
+the `Allocation` that it gives. `classic.py` adds what the JVM can tell, and `connect.py` what tasks can find out.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...wire.allocation import Allocation, Executor
+from ...wire.immutable import immutable
 from ...wire.specs import Container
-from . import conf as profiles
 from . import conf as spark_conf
 
 DEFAULT_EXECUTOR_INSTANCES = 2  # Spark's, on YARN and Kubernetes
 
 
-class ExecutorCounts(NamedTuple):
+@immutable
+class ExecutorCounts:
     """How many executors an application should have, and how many it can ever have. None: not known, or no limit."""
 
     expected: int | None
     maximum: int | None
 
 
-class Outcome(NamedTuple):
+@immutable
+class Outcome:
     """Of some work on every executor."""
 
     results: dict[str, Any]  # by executor
@@ -43,7 +49,7 @@ class Application(ABC):
         self.local = spark_conf.is_local_master(master)
         self.dynamic = spark_conf.is_true(conf, "spark.dynamicAllocation.enabled") and not self.local
         self.managed = spark_conf.has_containers(master)
-        self.profiles = profiles.of(context, conf, self.container("executor"))
+        self.profiles = spark_conf.profiles_of(context, conf, self.container("executor"))
 
     @abstractmethod
     def allocation(self) -> Allocation:
@@ -73,6 +79,10 @@ class Application(ABC):
     @property
     def configured_executors(self) -> int | None:
         return self._number("spark.executor.instances")
+
+    def executors_by_host(self) -> dict[str, list[str]]:
+        """Returns the ids of the executors to which a plain task can be steered."""
+        return {}
 
     def driver_gpus(self) -> tuple[str, ...]:
         """Returns the addresses of the GPUs that Spark has given to this process."""
@@ -126,7 +136,7 @@ class Application(ABC):
             task_gpus=task_gpus,
             # Spark 3 cuts each GPU into parts by a task's amount, and counts parts even for a task with a profile.
             whole_gpus=not (0 < task_gpus < 1 and self.version.startswith("3.")),
-            gpu_profile_obstacle=profiles.gpu_obstacle(self.conf, self.master),
+            gpu_profile_obstacle=spark_conf.gpu_obstacle(self.conf, self.master),
         )
 
     def _number(self, name: str) -> int | None:

@@ -1,4 +1,11 @@
-"""Arrow batches out of a DataFrame and into one, by the quickest way that this Spark has.
+"""Arrow batches out of a DataFrame and into one, by the quickest way that this Spark has, from the user's process.
+
+Out: Spark 4 measures every column of a batch after every row, which takes as long as filling it, and Spark 3.5 has no
+limit on bytes at all. A limit on rows costs nothing, and bounds the bytes as well if a long row counts as several. So
+a row is followed by a blank one for each ROW_BYTES of its texts, and the Python task drops the blanks.
+
+In: the executors keep the batches as they are, and the JVM decodes them on each read, with the decoder that Spark ships
+for SparkR. Without that one, each read goes through `mapInArrow`, which is slower.
 
 Spark pickles the nested functions here by value, annotations included, for executors that lack this package.
 So they have no annotations, and use no name of this module.
@@ -14,6 +21,15 @@ from .application import Application
 from .classic import SparkApp
 
 BatchReader = Callable[[Iterable[str]], Iterable[Any]]
+BATCH_ROWS = 4096  # as many as Spark reads from Parquet at a time
+ROW_BYTES = 4096  # so a batch has at most 16 MiB of texts (39 MiB on Spark 3.5), and one more row
+MAX_COLUMNS = 90  # Spark generates code for up to 100. Without that code it would copy a long row for each blank
+IS_REAL = "is_real"
+_MAX_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
+_MAX_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
+_UNMEASURED = {_MAX_BYTES: str(2**31 - 1), _MAX_ROWS: str(BATCH_ROWS)}
+_CODEGEN = ("spark.sql.codegen.wholeStage", "spark.sql.codegen.maxFields")
+_PYTHON_STEPS = ("Arrow", "Pandas", "Python")
 
 
 def collect_mapped(df: Any, function: Callable[[Iterable[Any]], Iterable[Any]], schema: str) -> list[Any]:
@@ -100,22 +116,7 @@ def _batch_decoder(app: SparkApp) -> Any:
     return None
 
 
-# Bounds the size of Spark's Arrow batches by a count of rows.
-#
-# Spark 4 measures every column of a batch after every row, which takes as long as filling it. Spark 3.5 has no limit on
-# bytes at all. A limit on rows costs nothing, and bounds the bytes as well if a long row counts as several. So a row is
-# followed by a blank one for each ROW_BYTES of its texts, and the Python task drops the blanks.
-
-
-BATCH_ROWS = 4096  # as many as Spark reads from Parquet at a time
-ROW_BYTES = 4096  # so a batch has at most 16 MiB of texts (39 MiB on Spark 3.5), and one more row
-MAX_COLUMNS = 90  # Spark generates code for up to 100. Without that code it would copy a long row for each blank
-IS_REAL = "is_real"
-_MAX_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
-_MAX_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
-_UNMEASURED = {_MAX_BYTES: str(2**31 - 1), _MAX_ROWS: str(BATCH_ROWS)}
-_CODEGEN = ("spark.sql.codegen.wholeStage", "spark.sql.codegen.maxFields")
-_PYTHON_STEPS = ("Arrow", "Pandas", "Python")
+# Bounding a batch by a count of rows.
 
 
 def _is_text(spark_type: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The application of a SparkContext, whose JVM tells all about its executors."""
+"""The application of a SparkContext, in the user's process. Its JVM tells all about the executors, through Py4J."""
 
 import os
 import re
@@ -13,10 +13,9 @@ from ...wire import network
 from ...wire.allocation import Allocation, Executor
 from ...wire.errors import StartupError
 from . import conf as spark_conf
-from . import executors as standalone
 from . import jobs
 from .application import Application, ExecutorCounts, Outcome
-from .executors import ExecutorList
+from .executors import ExecutorList, count_on_standalone
 
 
 def is_stopped(context: Any) -> bool:
@@ -70,6 +69,13 @@ class SparkApp(Application):
         # The name comes last, because a Kubernetes service passes on only Spark's own ports.
         return list(dict.fromkeys([self.driver_ip(), self._driver_name()]))
 
+    def executors_by_host(self) -> dict[str, list[str]]:
+        by_host: dict[str, list[str]] = {}
+        for executor in () if self.local else self.executors.refresh().values():
+            if executor.profile is None:
+                by_host.setdefault(executor.host, []).append(executor.id)
+        return by_host
+
     def driver_gpus(self) -> tuple[str, ...]:
         gpu_resource = self.context.resources.get("gpu")
         return tuple(gpu_resource.addresses) if gpu_resource else ()
@@ -117,11 +123,10 @@ class SparkApp(Application):
     def _count_on_standalone(self, executors: list[Executor]) -> ExecutorCounts:
         if self._standalone_counts is None:
             quiet_s = self.executors.quiet_s
-            self._standalone_counts = standalone.count_executors(self.context, self.conf, executors, quiet_s)
+            self._standalone_counts = count_on_standalone(self.context, self.conf, executors, quiet_s)
         if self._standalone_counts is None:
             return ExecutorCounts(expected=None, maximum=None)
-        expected, maximum = self._standalone_counts
-        return ExecutorCounts(expected, max(maximum or 0, len(executors)))
+        return replace(self._standalone_counts, maximum=max(self._standalone_counts.maximum or 0, len(executors)))
 
     def _driver_name(self) -> str:
         return self.conf["spark.driver.host"].strip("[]")

@@ -1,4 +1,8 @@
-"""Reads a Spark application's properties as Spark does, with its defaults."""
+"""Reads a Spark application's properties as Spark does, and builds resource profiles that agree with them.
+
+It runs in the user's process. A conf holds only what was set, so Spark's defaults are repeated here. They matter most
+for memory: a node must fit in what YARN or Kubernetes grants its executor beyond the heap.
+"""
 
 import re
 import weakref
@@ -15,6 +19,9 @@ DEFAULT_MIN_OVERHEAD = "384m"
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 Conf = dict[str, str]
+DISCOVERY_SCRIPT = "spark.executor.resource.gpu.discoveryScript"
+VENDOR = "spark.executor.resource.gpu.vendor"
+_by_application: "weakref.WeakKeyDictionary[Any, Profiles]" = weakref.WeakKeyDictionary()
 
 
 def is_true(conf: Conf, name: str) -> bool:
@@ -99,16 +106,10 @@ def _pyspark_memory(conf: Conf, role: str) -> int:
     return parse_spark_size(conf.get(f"spark.{role}.pyspark.memory", "0"))
 
 
-# Spark's resource profiles, for the tasks that hold nodes.
+# Resource profiles, for the tasks that hold nodes.
 
 
-DISCOVERY_SCRIPT = "spark.executor.resource.gpu.discoveryScript"
-VENDOR = "spark.executor.resource.gpu.vendor"
-
-_by_application: "weakref.WeakKeyDictionary[Any, Profiles]" = weakref.WeakKeyDictionary()
-
-
-def of(application: Any, conf: Conf, container: Container | None) -> "Profiles":
+def profiles_of(application: Any, conf: Conf, container: Container | None) -> "Profiles":
     """Returns the profiles of a SparkContext or a Spark Connect session, which outlive a cluster."""
     if application not in _by_application:
         _by_application[application] = Profiles(conf, container)

@@ -1,4 +1,8 @@
-"""The application behind a Spark Connect session. Its properties tell a part, and tasks find out the rest."""
+"""The application behind a Spark Connect session, and its jobs. It runs in the user's process, which has no JVM.
+
+The server's properties tell a part, and tasks find out the rest. Nothing steers those tasks, and a job's results come
+only when all have ended. So an executor is reached by running enough tasks for all of them.
+"""
 
 import atexit
 import json
@@ -25,6 +29,9 @@ OLDEST_SPARK = (4, 0)
 FIRST_ANSWER_TIMEOUT_S = 60.0
 SURVEY_SETTLE_S = 5.0  # how long to look for the executors that have the cores which Spark says it has
 PROBE_TIMEOUT_S = 1.0
+MAX_TASKS = 2**16
+_CANCELLED = "OPERATION_CANCELED"
+_checkpoints: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class ConnectApp(Application):
@@ -141,15 +148,6 @@ def _check_version(side: str, version: str) -> None:
             f"Through Spark Connect, zoo_cluster needs Spark 4.0 or later, and the {side} has {version}. "
             "Upgrade it, or start a classic session with SparkSession.builder.master(...)."
         )
-
-
-# Spark jobs through Spark Connect. Nothing steers their tasks, and their results come only when all have ended.
-
-
-MAX_TASKS = 2**16
-_CANCELLED = "OPERATION_CANCELED"
-
-_checkpoints: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class BackgroundCall:

@@ -1,4 +1,4 @@
-"""Has two executors hold each partition of a result. This runs on the driver.
+"""Has two executors hold each partition of a result. This runs in the user's process.
 
 A result outlives the Ray cluster, so nothing can compute it again. It is a local checkpoint with Spark's own
 replication: a task stores its partition, and sends it to another executor before it ends. Spark leaves two gaps.
@@ -61,16 +61,18 @@ def no_room(app: Application, full: dict[str, str]) -> ClusterError:
     )
 
 
-def await_peers(app: Application, executors: set[str]) -> None:
+def await_peers(app: Application, executors: set[str] | None) -> None:
     """Under Spark Connect, waits if only one of these executors was there for the last result, and so had no peer.
 
-    Under dynamic allocation a node's executor is a peer of those that run the tasks.
+    None stands for all that answer. Under dynamic allocation a node's executor is a peer of those that run the tasks.
     """
     if isinstance(app, SparkApp) or app.dynamic:
         return
+    ask = bundle.portable("node.executor_jobs", "age")
+    if executors is None:
+        executors = set(app.on_executors(ask, "tell their age", ASK_TIMEOUT_S).results)
     earlier = _last_executors.get(app.context, set())
     if len(executors & earlier) == 1 < len(executors):
-        ask = bundle.portable("node.executor_jobs", "age")
         ages_s = app.on_executors(ask, "tell their age", ASK_TIMEOUT_S).results
         with_peer_s = max((age_s for executor, age_s in ages_s.items() if executor not in earlier), default=0)
         memory_s = float(app.conf.get("spark.storage.cachedPeersTtl", 60_000)) / 1000

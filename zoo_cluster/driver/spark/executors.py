@@ -1,12 +1,17 @@
-"""Follows which executors an application has, and why it lost those that have gone."""
+"""Which executors a SparkContext has, why it lost those that have gone, and how many it can still expect.
+
+It runs in the user's process, and reads Spark's scheduler and status store. The public status tracker is not enough:
+it has no executor ids, no GPUs and no reasons.
+"""
 
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...wire.allocation import Executor, ExecutorProfile
+from ...wire.immutable import immutable
 from ...wire.units import MIB
 from . import conf as spark_conf
 from . import scala
@@ -14,6 +19,9 @@ from .application import ExecutorCounts
 
 MAX_REASON_CHARS = 600
 REASON_TIMEOUT_S = 300.0  # the cluster manager may take long to tell Spark
+SETTLE_S = 5.0  # how long to wait for further executors, where nothing tells their number
+SETTLE_WHEN_ALONE_S = 3 * SETTLE_S  # no other application can have taken those that are missing
+MASTER_TIMEOUT = "2s"
 
 
 class ExecutorList:
@@ -104,27 +112,24 @@ def _numeric_order(executor_id: str) -> tuple[int, str]:
     return len(executor_id), executor_id
 
 
-# Works out how many executors a standalone master will give. The conf need not tell: it hands out whatever is free.
+# How many executors a standalone master will give. The conf need not tell: it hands out whatever is free.
 
 
-SETTLE_S = 5.0  # how long to wait for further executors, where nothing tells their number
-SETTLE_WHEN_ALONE_S = 3 * SETTLE_S  # no other application can have taken those that are missing
-MASTER_TIMEOUT = "2s"
-
-
-class _Worker(NamedTuple):
+@immutable
+class _SparkWorker:
     cores: int
     memory: int
 
 
-class _MasterState(NamedTuple):
+@immutable
+class _MasterState:
     """What the master tells. It does not say what is free."""
 
     has_other_apps: bool
-    workers: list[_Worker]
+    workers: list[_SparkWorker]
 
 
-def count_executors(
+def count_on_standalone(
     context: Any, conf: spark_conf.Conf, executors: list[Executor], quiet_s: float
 ) -> ExecutorCounts | None:
     """Returns None while more executors may be on their way. `quiet_s` is the time since the last one came."""
@@ -149,7 +154,7 @@ def count_executors(
     return ExecutorCounts(count, max(count, capacity))
 
 
-def _executors_that_fit(worker: _Worker, conf: spark_conf.Conf) -> int:
+def _executors_that_fit(worker: _SparkWorker, conf: spark_conf.Conf) -> int:
     by_memory = worker.memory // spark_conf.heap(conf, "executor")
     executor_cores = spark_conf.number(conf, "spark.executor.cores")
     if not executor_cores:  # one executor then takes all of a worker's cores
@@ -166,6 +171,8 @@ def _ask_master(context: Any) -> _MasterState | None:
         request = scala.singleton(spark.deploy, "DeployMessages$RequestMasterState")
         timeout = spark.rpc.RpcTimeout(jvm.scala.concurrent.duration.Duration.apply(MASTER_TIMEOUT), "zoo_cluster")
         state = endpoint.askSync(request, timeout, scala.any_class_tag(jvm))
-        workers = [_Worker(worker.cores(), worker.memory() * MIB) for worker in state.workers() if worker.isAlive()]
+        workers = [
+            _SparkWorker(worker.cores(), worker.memory() * MIB) for worker in state.workers() if worker.isAlive()
+        ]
         return _MasterState(has_other_apps=len(state.activeApps()) != 1, workers=workers)
     return None

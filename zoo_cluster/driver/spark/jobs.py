@@ -1,4 +1,9 @@
-"""Spark jobs whose tasks are steered to executors, and which do not block the driver."""
+"""Jobs of a SparkContext whose tasks are steered to executors, and which do not block the user's process.
+
+PySpark can do neither. So the RDD is made in the JVM, with a preferred executor for each partition, and collected
+asynchronously there. A preference is no promise: after `spark.locality.wait` a task runs anywhere, so each task says
+where it ran.
+"""
 
 import re
 import time
@@ -19,6 +24,10 @@ _CANCELLED = re.compile(r"Job \d+ cancelled|CancellationException|SPARK_JOB_CANC
 PlacedText = tuple[str, str | None]  # the text of a partition, and the id of the executor that it prefers
 
 _result_boxes: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+MAX_CAUSE_CHARS = 900
+_PYTHON_ERROR = re.compile(r"(?!java\.|org\.)[\w.]*(Error|Exception): |\S*python\S*: ")
+_JAVA_CAUSE = "Caused by: "
+_SIGNS_OF_WRONG_PYTHON = ("VERSION_MISMATCH", "different version", "Cannot run program")
 
 
 class JvmApp(Protocol):
@@ -81,7 +90,7 @@ def placed(app: JvmApp, items: Iterable[PlacedText]) -> Any:
     return RDD(app.jvm.JavaRDD(scala_rdd, class_tag), app.context, UTF8Deserializer())
 
 
-class Job:
+class SteeredJob:
     """A running job with one task per item. `profile` is a ResourceProfile, if not Spark's default."""
 
     def __init__(
@@ -156,13 +165,13 @@ def on_executors(
         missing = [executor_id for executor_id in executors if executor_id not in results]
         if not missing:
             break
-        job = Job(app, [(executor_id, executor_id) for executor_id in missing], task, description)
+        job = SteeredJob(app, [(executor_id, executor_id) for executor_id in missing], task, description)
         error = _run_until(job, deadline)
         results.update(take_results(box))
     return results, error
 
 
-def _run_until(job: Job, deadline: float) -> str | None:
+def _run_until(job: SteeredJob, deadline: float) -> str | None:
     """Waits for the job, and cancels it at the deadline. Returns its error."""
     try:
         while not job.is_done():
@@ -172,15 +181,6 @@ def _run_until(job: Job, deadline: float) -> str | None:
         return job.error()
     finally:
         job.cancel()
-
-
-# Makes a failed Spark job's text short enough to read.
-
-
-MAX_CAUSE_CHARS = 900
-_PYTHON_ERROR = re.compile(r"(?!java\.|org\.)[\w.]*(Error|Exception): |\S*python\S*: ")
-_JAVA_CAUSE = "Caused by: "
-_SIGNS_OF_WRONG_PYTHON = ("VERSION_MISMATCH", "different version", "Cannot run program")
 
 
 def explain(text: str, host: str | None) -> str:

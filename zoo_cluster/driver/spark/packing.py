@@ -1,4 +1,7 @@
-"""Packs a Python environment for the executors, once for each state of it."""
+"""Packs a Python environment for the executors, in the user's process, before Spark starts.
+
+That takes minutes, so the archive is kept in the user's cache, under a fingerprint of the environment's files.
+"""
 
 import hashlib
 import json

@@ -255,6 +255,14 @@ SPARK_ROWS = Patch(
     ),
     without="`map` and `flat_map` change the types of a Dataset from Spark: use map_batches",
 )
+FINISHED_RUNS = Patch(
+    reason="A finished run of Ray Data is garbage in circles, which keeps the blocks of a dropped Dataset alive.",
+    needs=(
+        "ray.data._internal.execution.streaming_executor:StreamingExecutor.shutdown",
+        "ray.data._internal.execution.interfaces.physical_operator:PhysicalOperator.set_logical_operators",
+    ),
+    without="the blocks of a dropped Dataset from Spark stay on disk until Python's next full garbage collection",
+)
 SPARK_PARQUET = Patch(
     reason="Ray reads Spark's Parquet files without Spark's schema, and takes the keys of their folders for strings.",
     needs=("ray.data.read_api:read_datasource",),

@@ -1,25 +1,15 @@
-"""Between a node and the process that serves a program's files. A connection carries one request.
+"""Between a node and the process that serves a program's files. A stream carries one request, and any step may fail.
 
-A request is answered by pages of `Entries`, and then by `Done` or `Failed`. After `Done`, a `Download` goes on with
-`ReadRange` messages, each answered by exactly those raw bytes. An `Upload` goes on with raw steps, each a header
-and as many bytes as that names. SYNC and COMMIT are answered by `Done`, and any step may be answered by `Failed`.
-`Locate` is answered by `Located` or `Failed`. The node says `Done` when it has looked, and then gets `Done`.
+- An `Operation` is answered by pages of `Entries`, and then by `Done`.
+- So is a `Download`. Then each `ReadRange` is answered by a payload.
+- So is an `Upload`. Then come payloads, which have no answer, and `Sync` or `Commit`, which get `Done`.
+- `Locate` is answered by `Located`. The node says `Done` when it has looked, and then gets `Done`.
 """
 
-import struct
 from dataclasses import field
-from enum import IntEnum
 
 from ..codec import Message
 from ..immutable import immutable
-
-STEP_HEADER = struct.Struct("!BQ")  # an UploadStep, and a count of bytes
-
-
-class UploadStep(IntEnum):
-    WRITE = 0
-    SYNC = 1
-    COMMIT = 2
 
 
 @immutable
@@ -120,6 +110,16 @@ class Upload(Message):
 
 
 @immutable
+class Sync(Message):
+    """Asks that all of an upload so far be on disk."""
+
+
+@immutable
+class Commit(Message):
+    """Ends an upload. Without it the file is discarded."""
+
+
+@immutable
 class Locate(Message):
     """Asks which grant covers a path, and how to tell whether the node shares it."""
 
@@ -148,20 +148,5 @@ class Entries(Message):
     entries: list[Entry]
 
 
-@immutable
-class Done(Message):
-    pass
-
-
-@immutable
-class Failed(Message):
-    """An OSError that the driver met."""
-
-    errno: int
-    reason: str
-    path: str | None = None
-
-
 Operation = Stat | ListDir | CreateDir | DeleteDir | EmptyDir | DeleteFile | Move | Copy
 StorageRequest = Operation | Download | Upload | Locate
-StorageReply = Entries | Located | Done | Failed

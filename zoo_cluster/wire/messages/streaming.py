@@ -5,6 +5,10 @@ from dataclasses import field
 from ..codec import Message
 from ..immutable import immutable
 
+# For both ends of a stream of batches. It is long, because the kernel also gives up on a live peer that reads nothing,
+# as one does whose model holds the GIL.
+BATCH_GIVE_UP_S = 900.0
+
 
 @immutable
 class DispatcherAddress:
@@ -105,9 +109,16 @@ class ActorFailed(Message):
 
 @immutable
 class OpenBatchLink(Message):
-    """The task names the actor that it means, since a port may pass to another, and the actor echoes that.
+    """The first message to an actor. The task names the one that it means, since a port may pass to another.
 
-    From then on the link carries raw frames.
+    Then each batch is a payload in Arrow's stream format, which is answered by another, or by BatchFailed.
     """
 
     actor_id: str
+
+
+@immutable
+class BatchFailed(Message):
+    """The user's function has raised. The actor lives on."""
+
+    traceback: str
