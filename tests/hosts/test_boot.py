@@ -47,6 +47,16 @@ def test_executors_need_only_python_and_plain_ray(start):
     ctx = start(env={"GREETING": "$(touch /tmp/x) 'a b'"})
     seen = work.on_every_node(ctx, lambda: (sys.executable, os.environ["GREETING"]))
     assert seen == [(BARE_PYTHON, "$(touch /tmp/x) 'a b'")] * 2
+
+    def use_the_package():
+        from zoo_cluster import ClusterError, RayContext, membership
+
+        try:
+            RayContext.get()
+        except ClusterError as error:
+            return membership().size, str(error).partition(" is ")[0]
+
+    assert work.on_every_node(ctx, use_the_package) == [(2, "RayContext")] * 2
     lines = " ".join(lab.processes().values())
     assert not [name for name in ("dashboard/", "monitor.py", "client.server", "runtime_env/agent") if name in lines]
 

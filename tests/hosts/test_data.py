@@ -2,6 +2,7 @@ import datetime as dt
 import os
 import sys
 import threading
+from dataclasses import replace
 from decimal import Decimal
 
 import pytest
@@ -11,6 +12,7 @@ from support import lab, wait_for, work
 
 from zoo_cluster import ClusterError, ConfigError
 from zoo_cluster.data.frames import transfer
+from zoo_cluster.data.frames.stores import Stores
 from zoo_cluster.data.values import schemas
 from zoo_cluster.driver.spark import arrow as spark_arrow
 
@@ -254,3 +256,26 @@ def test_reserve_mode_without_a_free_slot_says_so(spark, start):
         ctx.from_spark(spark.range(10))
     ctx.stop()
     assert ids(start(slots="reserve", ray_node_cpu_cores=1).from_spark(spark.range(10))) == list(range(10))
+
+
+def test_another_application_needs_no_slot_and_no_executor_of_the_clusters(spark, start, monkeypatch):
+    """This application stands in for a colleague's, whose executors' ids mean other hosts."""
+    ctx = start(num_ray_nodes=1)
+    (node,) = work.members(ctx)
+    for part in (ctx._cluster.data, ctx._cluster.streaming):
+        monkeypatch.setattr(part, "_is_clusters_app", lambda app: False)
+    listed = Stores.all
+    monkeypatch.setattr(Stores, "has_free_task_slot", lambda _: False)
+    monkeypatch.setattr(Stores, "all", lambda self: [replace(s, executor=s.executor and "77") for s in listed(self)])
+    preferred = set()
+    held_frame = spark_arrow.held_frame
+
+    def note_places(app, session, items, *rest):
+        preferred.update(executor for _, executor in items)
+        return held_frame(app, session, items, *rest)
+
+    monkeypatch.setattr(spark_arrow, "held_frame", note_places)
+    back = ctx.to_spark(ctx.from_spark(spark.range(0, 1000, 1, 4)))
+    assert preferred == {node.executor}
+    doubled = ctx.map_batches(back, lambda batch: {"id": batch["id"] * 2}, schema="id long")
+    assert doubled.groupBy().sum().first()[0] == 999_000

@@ -66,15 +66,18 @@ def test_rows_outlive_the_loss_of_an_executor_and_are_copied_again(spark, start)
 
 
 @pytest.mark.corner
-def test_a_derived_dataset_keeps_its_source_and_an_unused_one_is_freed(spark, start):
+def test_a_derived_dataset_keeps_its_source_and_an_unused_one_is_freed(spark, start, request):
     ctx = start(drain_timeout=1)
+    gc.disable()  # as in a program that only waits
+    request.addfinalizer(gc.enable)
     source = ctx.from_spark(spark.range(0, ROWS, 1, 4))
     derived = source.map_batches(lambda batch: {"id": batch["id"] * 2}).materialize()
     kept = {path.name for path in lab.stored_blocks()}
     del source
-    gc.collect()
     unused = ctx.from_spark(spark.range(10))
     assert {path.name for path in lab.stored_blocks()} > kept
+    assert len(unused.map(lambda row: row).map_batches(lambda batch: batch).take_all()) == 10  # fused steps
+    assert unused.take(1) == [{"id": 0}]
     del unused
     wait_for(lambda: {path.name for path in lab.stored_blocks()} == kept)
     ctx.scale(1)

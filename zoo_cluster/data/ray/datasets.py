@@ -24,6 +24,8 @@ from ..values import arrays, batches
 from . import parquet
 
 _MARK = "zoo_cluster.from_spark"
+_PLANNED = "_zoo_cluster_planned"
+_IS_CLOSING = "_zoo_cluster_is_closing"
 _CONVERTED_FORMATS = ("default", "numpy", "pandas")
 _COMBINING_METHODS = ("union", "zip", "join", "mix")
 _ROW_BYTES_PER_TABLE = 32 * 2**20
@@ -68,8 +70,10 @@ def _install() -> None:
 
         MapOperator.create = classmethod(functools.partial(_create_operator, MapOperator.create.__func__))
     if patches.FINISHED_RUNS.available():
+        from ray.data._internal.execution.interfaces.physical_operator import PhysicalOperator
         from ray.data._internal.execution.streaming_executor import StreamingExecutor
 
+        _wrap(PhysicalOperator, "set_logical_operators", _note_operator)
         _wrap(StreamingExecutor, "shutdown", _shut_down)
 
 
@@ -81,22 +85,6 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(plain, self, *args, **kwargs)
 
     setattr(owner, name, method)
-
-
-def _shut_down(plain: Any, executor: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Has a finished run let go of its input, so that dropping a Dataset frees its blocks at once.
-
-    Ray's executor and its operators refer to each other in many circles, which only a full garbage collection frees,
-    and a program that waits makes none. The Dataset is not in them, but they lead to its blocks in two ways, which are
-    cut here. That is done for every run, because blocks may go on to a Dataset without the mark.
-    """
-    plain(executor, *args, **kwargs)
-    if executor.is_alive():  # Ray waits only briefly for its thread, which may still read the input
-        return
-    for operator in getattr(executor, "_topology", None) or ():
-        operator.set_logical_operators()
-        if hasattr(operator, "_input_data"):
-            operator._input_data = []
 
 
 def _context_of(owner: Any) -> Any:
@@ -202,6 +190,39 @@ def _map_rows(step: Any, blocks: Iterable[Any], ctx: Any) -> Iterator[Any]:
             builder = new_builder()
     if builder.num_rows():
         yield builder.build()
+
+
+# Freeing blocks. Ray's executor and its operators refer to each other in many circles, which only a full garbage
+# collection frees, and a program that waits makes none. The Dataset is not in them, but they lead to its blocks: through
+# the input's buffer, and through the logical plan, which each operator and a callback have. So those references are cut
+# when a run ends. That is done for every run, because blocks may go on to a Dataset without the mark.
+
+
+def _note_operator(plain: Any, operator: Any, /, *logical_operators: Any) -> None:
+    """Lists it with its inputs. Once Ray has fused it into another, no run leads to it."""
+    plain(operator, *logical_operators)
+    for upstream in operator.post_order_iter():
+        if not upstream.input_dependencies:
+            vars(upstream).setdefault(_PLANNED, []).append(operator)
+
+
+def _shut_down(plain: Any, executor: Any, /, *args: Any, **kwargs: Any) -> None:
+    if vars(executor).get(_IS_CLOSING):  # a finalizer has interrupted the first call, which still needs the callbacks
+        plain(executor, *args, **kwargs)
+        return
+    setattr(executor, _IS_CLOSING, True)
+    try:
+        plain(executor, *args, **kwargs)
+    finally:
+        setattr(executor, _IS_CLOSING, False)
+    if not getattr(executor, "_topology", None) or executor.is_alive() or executor.ident is None:
+        return  # it never ran, or Ray has not waited for its thread, which may still read the input
+    executor._callbacks = []
+    for operator in executor._topology:
+        for planned in vars(operator).pop(_PLANNED, ()):
+            planned._logical_operators = []
+        if hasattr(operator, "_input_data"):
+            operator._input_data = []
 
 
 # The user's function, from Arrow tables to Arrow tables.
