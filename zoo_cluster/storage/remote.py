@@ -31,10 +31,11 @@ from ..wire.messages.storage import (
     Sync,
     Upload,
 )
-from ..wire.stream import ENDLESS, Done, Patience, Payload, Stream, StreamServer
+from ..wire.stream import ENDLESS, Bytes, Done, Patience, Payload, Stream, StreamServer
 from . import disks
 from .folder import Folder, entry_of
 
+GATHER_BYTES = 2**16
 ENTRIES_PER_PAGE = 500  # fits a frame even with the longest paths
 # The port of a task that has ended may have passed to a program that never answers.
 _HANDSHAKE_PATIENCE = Patience(120.0)
@@ -192,27 +193,47 @@ class RemoteReader(io.RawIOBase):
 
 
 class RemoteWriter:
-    """Streams into a StagedFile on the server, which discards it if the stream ends before the commit."""
+    """Streams into a StagedFile on the server, which discards it if the stream ends before the commit.
+
+    Small writes are gathered. Nobody can read the file yet, and a failure shows at `sync` or `commit` at the latest.
+    """
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
+        self._gathered = bytearray()
 
     def write(self, data: bytes | memoryview) -> None:
-        if self._stream.has_news():  # the server speaks early only to report a failure
-            self._stream.receive(Done)
-        self._stream.send_payload(data)
+        if len(self._gathered) + len(data) > GATHER_BYTES:
+            self._send_gathered()
+        if len(data) > GATHER_BYTES:
+            self._send(data)
+        else:
+            self._gathered += data
 
     def sync(self) -> None:
-        self._stream.send(Sync())
-        self._stream.receive(Done)
+        self._finish(Sync())
 
     def commit(self) -> None:
         with self._stream:
-            self._stream.send(Commit())
-            self._stream.receive(Done)
+            self._finish(Commit())
 
     def discard(self) -> None:
         self._stream.close()
+
+    def _finish(self, step: Sync | Commit) -> None:
+        self._send_gathered()
+        self._stream.send(step)
+        self._stream.receive(Done)
+
+    def _send_gathered(self) -> None:
+        if self._gathered:
+            self._send(self._gathered)
+            self._gathered = bytearray()
+
+    def _send(self, data: Bytes) -> None:
+        if self._stream.has_news():  # the server speaks early only to report a failure
+            self._stream.receive(Done)
+        self._stream.send_payload(data)
 
 
 class Route:

@@ -193,9 +193,9 @@ def _map_rows(step: Any, blocks: Iterable[Any], ctx: Any) -> Iterator[Any]:
 
 
 # Freeing blocks. Ray's executor and its operators refer to each other in many circles, which only a full garbage
-# collection frees, and a program that waits makes none. The Dataset is not in them, but they lead to its blocks: through
-# the input's buffer, and through the logical plan, which each operator and a callback have. So those references are cut
-# when a run ends. That is done for every run, because blocks may go on to a Dataset without the mark.
+# collection frees, and a program that waits makes none. The Dataset is not in them, but they lead to its blocks: by the
+# input's buffer, and by the logical plan, which each operator and a callback have. So those references are cut when a
+# run ends. That is done for every run, because blocks may go on to a Dataset without the mark.
 
 
 def _note_operator(plain: Any, operator: Any, /, *logical_operators: Any) -> None:
