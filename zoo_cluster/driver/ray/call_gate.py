@@ -85,6 +85,7 @@ class Gate:
                 outcome.set_exception(error)
         finally:
             self._helpers.discard(threading.get_ident())
+            del outcome  # as above: this frame is in the error's traceback too
 
     def expect(self, abort: Abort) -> Callable[[], bool]:
         """Has `abort` called if the gate closes. Returns a function that withdraws it, and says if that was in time."""
