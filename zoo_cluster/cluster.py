@@ -18,12 +18,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from .data.frames.transfer import DataTransfer
 from .data.streaming import Streaming
-from .data.transfer import DataTransfer
 from .driver import node_check
+from .driver.forwarder import PortForwards
 from .driver.handle import LastingHandle
 from .driver.node_logs import NodeLogs
-from .driver.port_forwards import PortForwards
 from .driver.ray import driver, subscriptions
 from .driver.ray_driver import RayDriver
 from .driver.ray_session import RaySession, Role

@@ -1,28 +1,81 @@
-"""A node's store for blocks of data on their way between Spark and Ray: a folder, served to those with the secret."""
+"""A node's store for blocks of rows on their way between Spark and Ray: a folder, served to those with the secret.
+
+The node's Ray runner serves it. Its clients are Spark's and Ray's tasks, other stores, and the process that called
+`from_spark`. A task that can see the folder uses the files directly. To the store a block is only bytes with a name.
+
+Each block has two copies, placed so that the loss of one node, executor or host leaves one. `next_copy` is that rule.
+
+The store's port also lets in the tunnels of `forward()`, so that those take no further port of `port_range`.
+"""
 
 import mmap
 import os
 import re
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from ..wire import network, tunnel
-from ..wire.calls import Call, Reply, Request, Result, refuse
-from ..wire.channel import Channel
-from ..wire.messages.blocks import MISSING_BLOCK, BlockRequest, DropBlocks, FetchBlock, GetBlock, PutBlock
-from ..wire.messages.tunnel import OpenTunnel
-from ..wire.threaded_server import ThreadedServer
+from ..wire import network
+from ..wire.calls import refuse
+from ..wire.immutable import immutable
+from ..wire.messages.blocks import BlockRequest, DropBlocks, FetchBlock, GetBlock, OpenTunnel, PutBlock
+from ..wire.stream import CHUNK_BYTES, CONNECT_TIMEOUT_S, Bytes, Done, Patience, Payload, Stream, StreamServer
 
-CHUNK_BYTES = 2**20
-CONNECT_TIMEOUT_S = 10.0
-HANDSHAKE_TIMEOUT_S = 5.0
-STALL_TIMEOUT_S = 120.0
+COPIES = 2
 SPEED_TEST_BYTES = 2**23
 SPEED_TEST_ROUNDS = 3
+LOOPBACK_ADDRESSES = ("127.0.0.1", "::1")
+# A frozen node's kernel answers for ever, and its caller has another copy or another store to turn to.
+_BLOCK_PATIENCE = Patience(120.0)
+_TUNNEL_PATIENCE = Patience(30.0)
 _BLOCK_NAME = re.compile(r"[\w-]{1,200}", re.ASCII)
+
+
+@immutable
+class Store:
+    """The block store of one node, as the controller has reported it."""
+
+    node_id: str
+    host: str
+    executor: str | None  # None on the driver
+    folder: str = ""
+    address: str | None = None  # None while it does not answer. Its files outlast a restart of Ray
+    ray_node_id: str | None = None
+    is_leaving: bool = False
+    cores: int = 1
+    object_store_bytes: int = 0
+
+    @property
+    def is_lasting(self) -> bool:
+        """Tells whether a copy here counts. The driver's node is only a last resort."""
+        return self.executor is not None and not self.is_leaving
+
+    @property
+    def takes_blocks(self) -> bool:
+        return self.is_lasting and self.address is not None
+
+
+def _spread(holders: Sequence[Store]) -> tuple[int, int, int]:
+    """Ranks a set of copies: two hosts are better than two executors, and those than two nodes."""
+    hosts = {store.host for store in holders}
+    executors = {store.executor for store in holders}
+    return min(len(hosts), COPIES), min(len(executors), COPIES), min(len(holders), COPIES)
+
+
+def next_copy(holders: Sequence[Store], stores: Sequence[Store], turn: int) -> Store | None:
+    """Returns the store that should get one more copy, if that makes the block safer. `turn` rotates among equals."""
+    lasting = [store for store in holders if store.is_lasting]
+    spreads = {store: _spread([*lasting, store]) for store in stores if store.takes_blocks and store not in holders}
+    best = max(spreads.values(), default=_spread([]))
+    if best > _spread(lasting):
+        equals = [store for store, spread in spreads.items() if spread == best]
+        return equals[turn % len(equals)]
+    if all(store.is_leaving for store in holders):
+        on_driver = [store for store in stores if store.executor is None and store.address and not store.is_leaving]
+        return on_driver[0] if on_driver else None
+    return None
 
 
 def folder_in(node_dir: str) -> str:
@@ -54,12 +107,12 @@ def explain(path: str, error: OSError) -> str:
 
 
 class BlockServer:
-    """Serves the blocks in one folder, and lets tunnels in."""
+    """Serves the blocks in one folder, and lets tunnels in. A name can never lead out of the folder."""
 
     def __init__(self, listener: socket.socket, folder: str, secret: str) -> None:
         self._folder = folder
         self._secret = secret
-        self._server = ThreadedServer(listener, self._handle, "zoo_cluster-block-store")
+        self._server = StreamServer(listener, secret, self._answer, "zoo_cluster-block-store")
 
     def start(self) -> None:
         self._server.start()
@@ -67,62 +120,30 @@ class BlockServer:
     def close(self) -> None:
         self._server.close()
 
-    def _handle(self, link: socket.socket) -> None:
-        channel = Channel(link, self._secret, caller=False)
-        call: Call = channel.receive(Call, HANDSHAKE_TIMEOUT_S)
-        self._server.trust(link)
-        link.settimeout(STALL_TIMEOUT_S)
-        try:
-            self._answer(channel, call.id, call.open(BlockRequest | OpenTunnel))
-        except FileNotFoundError as error:
-            channel.send(Reply(call.id, error=str(error), error_type=MISSING_BLOCK))
-        except (OSError, ValueError) as error:
-            channel.send(Reply.failure(call.id, error))
-
-    def _answer(self, channel: Channel, call_id: int, request: BlockRequest | OpenTunnel) -> None:
+    def _answer(self, stream: Stream) -> None:
+        stream.wait_with(_BLOCK_PATIENCE)
+        request: BlockRequest = stream.receive(BlockRequest)
         match request:
-            case OpenTunnel():
-                tunnel.serve(channel, call_id, request)
-                return
-            case GetBlock():
-                self._send_block(channel, call_id, request)
-                return
-            case PutBlock():
-                self._receive_block(channel, call_id, request)
-            case FetchBlock():
-                self._fetch_block(request)
-            case DropBlocks():
-                self._drop(request.prefix)
+            case GetBlock(name):
+                with open(self._path(name), "rb") as file:
+                    stream.send_file(file, 0, os.fstat(file.fileno()).st_size)
+            case PutBlock(name, keep):
+                path = self._path(name)
+                _store(path if keep else None, stream.read_chunks(stream.receive(Payload)))
+                stream.send(Done())
+            case FetchBlock(name, source):
+                path = self._path(name)
+                _store(path, [BlockStore(source, self._secret).get(name)])
+                stream.send(Done())
+            case DropBlocks(prefix):
+                self._drop(prefix)
+                stream.send(Done())
+            case OpenTunnel(port):
+                with _connect_to_loopback(port) as local:
+                    stream.send(Done())
+                    self._server.relay(stream.into_socket(), local.dup())
             case _:
                 refuse(request)
-        channel.send(Reply.success(call_id))
-
-    def _send_block(self, channel: Channel, call_id: int, request: GetBlock) -> None:
-        with open(self._path(request.name), "rb") as file:
-            channel.send(Reply.success(call_id, os.fstat(file.fileno()).st_size))
-            channel.socket.recv(1)  # raw bytes may follow only once the frame has been read
-            channel.socket.sendfile(file)
-
-    def _receive_block(self, channel: Channel, call_id: int, request: PutBlock) -> None:
-        path = self._path(request.name)
-        if request.size < 0:
-            raise OSError("not the size of a block")
-        target = storing(path) if request.keep else open(os.devnull, "wb")
-        try:
-            with target as file:
-                channel.send(Reply.success(call_id))
-                _copy_to_file(channel.socket, file, request.size)
-        except OSError as error:
-            raise OSError(explain(path, error)) from error
-
-    def _fetch_block(self, request: FetchBlock) -> None:
-        path = self._path(request.name)
-        data = BlockStore(request.source, self._secret).get(request.name)
-        try:
-            with storing(path) as file:
-                file.write(data)
-        except OSError as error:
-            raise OSError(explain(path, error)) from error
 
     def _drop(self, prefix: str) -> None:
         _check_name(prefix)
@@ -141,24 +162,24 @@ def _check_name(name: str) -> None:
         raise OSError("not the name of a block")
 
 
-def _copy_to_file(link: socket.socket, file: BinaryIO, size: int) -> None:
-    chunks = _receive_chunks(link, size)
+def _store(path: str | None, chunks: Iterable[memoryview]) -> None:
+    """Without a path the bytes are only read."""
     try:
-        file.writelines(chunks)
-    finally:
-        for _ in chunks:  # a sender that is cut off sees a reset, and never the reply with the reason
-            pass
+        with storing(path) if path else open(os.devnull, "wb") as file:
+            file.writelines(chunks)
+    except OSError as error:
+        raise OSError(explain(path or os.devnull, error)) from error
 
 
-def _receive_chunks(link: socket.socket, size: int) -> Iterator[memoryview]:
-    buffer = memoryview(bytearray(CHUNK_BYTES))
-    remaining = size
-    while remaining:
-        count = link.recv_into(buffer, min(remaining, CHUNK_BYTES), socket.MSG_WAITALL)
-        if not count:
-            raise ConnectionError("its sender went away")
-        remaining -= count
-        yield buffer[:count]
+def _connect_to_loopback(port: int) -> socket.socket:
+    """A tunnel leads nowhere else, so the secret opens no other host of the executors' network."""
+    errors = []
+    for address in LOOPBACK_ADDRESSES:
+        try:
+            return socket.create_connection((address, port), CONNECT_TIMEOUT_S)
+        except OSError as error:
+            errors.append(error.strerror or str(error))
+    raise ConnectionError(f"nothing answers at port {port} of its loopback ({errors[0]})")
 
 
 class BlockStore:
@@ -168,39 +189,27 @@ class BlockStore:
         self.address = address
         self._secret = secret
 
-    def put(self, name: str, data: bytes | memoryview, *, keep: bool = True) -> None:
-        request = PutBlock(name, len(data), keep)
-        with self._call(request) as channel:
-            self._await_reply(channel, request)
-            channel.socket.sendall(data)
-            self._await_reply(channel, request)
+    def put(self, name: str, data: Bytes, *, keep: bool = True) -> None:
+        with self._request(PutBlock(name, keep)) as stream:
+            stream.send_payload(data)
+            stream.receive(Done)
 
     def get(self, name: str) -> memoryview:
-        request = GetBlock(name)
-        with self._call(request) as channel:
-            size = self._await_reply(channel, request)
-            pages = mmap.mmap(-1, max(1, size), flags=mmap.MAP_PRIVATE)
-            data = memoryview(pages)[:size]
-            channel.socket.sendall(b"!")
-            received = 0
-            while received < size:
-                count = channel.socket.recv_into(data[received:])
-                if not count:
-                    raise ConnectionError(f"{self.address} went away in the middle of a block")
-                received += count
+        with self._request(GetBlock(name)) as stream:
+            size = stream.receive(Payload).size
+            data = memoryview(mmap.mmap(-1, max(1, size), flags=mmap.MAP_PRIVATE))[:size]  # aligned, as Arrow likes it
+            stream.read_into(data)
             return data
 
     def fetch(self, name: str, source: str) -> None:
         """Has this store copy a block from another."""
-        request = FetchBlock(name, source)
-        with self._call(request) as channel:
-            self._await_reply(channel, request)
+        with self._request(FetchBlock(name, source)) as stream:
+            stream.receive(Done)
 
     def drop(self, prefix: str) -> None:
         """Deletes the blocks whose names begin with `prefix`."""
-        request = DropBlocks(prefix)
-        with self._call(request) as channel:
-            self._await_reply(channel, request)
+        with self._request(DropBlocks(prefix)) as stream:
+            stream.receive(Done)
 
     def speed(self) -> float:
         """Returns the MB/s towards this store."""
@@ -212,16 +221,29 @@ class BlockStore:
             durations_s.append(time.perf_counter() - started_at)
         return len(data) / min(durations_s) / 1e6
 
-    def _call(self, request: BlockRequest) -> closing[Channel]:
-        ip, port = network.split(self.address)
-        channel = Channel.connect([ip], port, self._secret, CONNECT_TIMEOUT_S)
-        channel.send(Call.of(0, request))
-        return closing(channel)
+    def open_tunnel(self, port: int) -> socket.socket:
+        """Returns a connection to that port on the node's loopback."""
+        with self._connect(_TUNNEL_PATIENCE) as stream:
+            stream.send(OpenTunnel(port))
+            stream.receive(Done)
+            return stream.into_socket()
 
-    def _await_reply(self, channel: Channel, request: Request[Result]) -> Result:
-        reply: Reply = channel.receive(Reply, STALL_TIMEOUT_S)
-        if reply.error is not None:
-            error_class = FileNotFoundError if reply.error_type == MISSING_BLOCK else OSError
-            raise error_class(f"{self.address}: {reply.error}")
-        channel.socket.settimeout(STALL_TIMEOUT_S)  # for the raw bytes that may follow
-        return request.decode_result(reply.result)
+    @contextmanager
+    def _request(self, request: BlockRequest) -> Iterator[Stream]:
+        """Puts this store's address into every error, since a fetch involves two."""
+        with self._connect(_BLOCK_PATIENCE) as stream:
+            try:
+                stream.send(request)
+                yield stream
+            except OSError as error:
+                place = f": {error.filename}" if error.filename else ""
+                named = type(error)(f"{self.address}: {error.strerror or error}{place}")
+                named.errno = error.errno
+                raise named from None
+
+    def _connect(self, patience: Patience) -> Stream:
+        try:
+            ip, port = network.split(self.address)
+        except ValueError:
+            raise OSError(f"{self.address!r} is not the address of a block store") from None
+        return Stream.connect([ip], port, self._secret, patience)

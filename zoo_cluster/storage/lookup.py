@@ -6,8 +6,7 @@ from ..wire.errors import ClusterError, ConfigError
 from . import location, node_environment, program
 from .folder import Folder
 from .grants import Grants
-from .location import Storage
-from .store_check import StoreCheck
+from .location import Storage, StoreCheck
 
 
 class ClusterStorage:

@@ -6,7 +6,7 @@ from functools import partial
 from ..wire.threaded_server import ThreadedServer
 from . import grants, location
 from .folder import Folder
-from .server import StorageServer
+from .remote import StorageServer
 
 
 class StorageService:

@@ -1,4 +1,9 @@
-"""Spark jobs whose tasks are steered to executors, and which do not block the driver."""
+"""Jobs of a SparkContext whose tasks are steered to executors, and which do not block the user's process.
+
+PySpark can do neither. So the RDD is made in the JVM, with a preferred executor for each partition, and collected
+asynchronously there. A preference is no promise: after `spark.locality.wait` a task runs anywhere, so each task says
+where it ran.
+"""
 
 import re
 import time
@@ -8,8 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 from . import scala
-from .executor_list import ExecutorList
-from .failures import explain
+from .executors import ExecutorList
 
 POLL_INTERVAL_S = 0.02
 LISTENER_TIMEOUT_MS = 2000
@@ -20,6 +24,10 @@ _CANCELLED = re.compile(r"Job \d+ cancelled|CancellationException|SPARK_JOB_CANC
 PlacedText = tuple[str, str | None]  # the text of a partition, and the id of the executor that it prefers
 
 _result_boxes: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+MAX_CAUSE_CHARS = 900
+_PYTHON_ERROR = re.compile(r"(?!java\.|org\.)[\w.]*(Error|Exception): |\S*python\S*: ")
+_JAVA_CAUSE = "Caused by: "
+_SIGNS_OF_WRONG_PYTHON = ("VERSION_MISMATCH", "different version", "Cannot run program")
 
 
 class JvmApp(Protocol):
@@ -82,7 +90,7 @@ def placed(app: JvmApp, items: Iterable[PlacedText]) -> Any:
     return RDD(app.jvm.JavaRDD(scala_rdd, class_tag), app.context, UTF8Deserializer())
 
 
-class Job:
+class SteeredJob:
     """A running job with one task per item. `profile` is a ResourceProfile, if not Spark's default."""
 
     def __init__(
@@ -157,13 +165,13 @@ def on_executors(
         missing = [executor_id for executor_id in executors if executor_id not in results]
         if not missing:
             break
-        job = Job(app, [(executor_id, executor_id) for executor_id in missing], task, description)
+        job = SteeredJob(app, [(executor_id, executor_id) for executor_id in missing], task, description)
         error = _run_until(job, deadline)
         results.update(take_results(box))
     return results, error
 
 
-def _run_until(job: Job, deadline: float) -> str | None:
+def _run_until(job: SteeredJob, deadline: float) -> str | None:
     """Waits for the job, and cancels it at the deadline. Returns its error."""
     try:
         while not job.is_done():
@@ -173,3 +181,23 @@ def _run_until(job: Job, deadline: float) -> str | None:
         return job.error()
     finally:
         job.cancel()
+
+
+def explain(text: str, host: str | None) -> str:
+    """Cuts a failed job's stack traces down to where it failed and why."""
+    place = f" on {host}" if host else ""
+    explanation = f"a Spark task failed{place}: {_root_cause(text)[:MAX_CAUSE_CHARS]}"
+    if any(sign in text for sign in _SIGNS_OF_WRONG_PYTHON):
+        explanation += " Set PYSPARK_PYTHON to the same version as the driver's, or ship that with --archives."
+    return explanation
+
+
+def _root_cause(text: str) -> str:
+    """Returns the last error of Python's, else the last cause of Java's, else the last line that is no stack frame."""
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("\t")]
+    python_errors = [line for line in lines if _PYTHON_ERROR.match(line)]
+    java_causes = [line.removeprefix(_JAVA_CAUSE) for line in lines if line.startswith(_JAVA_CAUSE)]
+    for candidates in (python_errors, java_causes, lines):
+        if candidates:
+            return candidates[-1]
+    return "no reason given"
