@@ -153,10 +153,14 @@ def test_a_gcs_that_dies_while_the_driver_connects_is_replaced(sc, step, gcs_res
 
 
 @slow
-def test_a_frozen_raylet_is_restarted(start):
-    ctx = start(head="driver")
+def test_a_frozen_raylet_is_restarted_after_the_lease(start):
+    ctx = start(head="driver", lease_ttl=9)
     node, check = work.members(ctx)[0], work.start_squares()
-    lab.daemon(node, "raylet").send_signal(signal.SIGSTOP)
+    raylet = lab.daemon(node, "raylet")
+    frozen_at = time.monotonic()
+    raylet.send_signal(signal.SIGSTOP)
+    wait_for(lambda: not lab.is_alive(raylet), 30)
+    assert time.monotonic() - frozen_at > 9
     assert work.await_successor(ctx, node).restarts == 1
     check()
 

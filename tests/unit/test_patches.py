@@ -15,10 +15,9 @@ import ray
 from zoo_cluster import ClusterError, ConfigError
 from zoo_cluster.driver.ray import auth, auto_init, driver, uv_run
 from zoo_cluster.node import versions
-from zoo_cluster.node.ray import gcs, options, patches
+from zoo_cluster.node.ray import gcs, patches, worker_preload
 from zoo_cluster.node.ray.import_hook import after_import
 from zoo_cluster.node.ray.options import UV_RUN_SWITCH
-from zoo_cluster.wire.specs import ClusterSpec
 from zoo_cluster.wire.views import RayletAddress
 
 RAYLET = RayletAddress("node", 1, "head:1", "ip", "/tmp", "ray-id")
@@ -47,15 +46,19 @@ def test_the_code_consults_every_patch_and_patches_nothing_without_the_list():
         assert "replaced(" not in source or ".available()" in source, f"list the patch of {name} in patches.py"
 
 
-def test_ray_train_polls_often_on_a_small_cluster_and_never_less_often_than_by_default():
+def test_ray_train_polls_often_on_a_small_cluster_and_never_less_often_than_by_default(monkeypatch):
     constants = pytest.importorskip("ray.train.v2._internal.constants")
+    assert find_spec(worker_preload.TRAIN_CONTROLLER)
 
-    def interval(nodes):
-        env = options.node_environment(ClusterSpec("id", [], 0, "", expected_nodes=nodes))
+    def interval(nodes, **env):
+        monkeypatch.setattr(os, "environ", env)
+        monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True}] * nodes + [{"Alive": False}] * 99)
+        worker_preload.pace_train()
         return float(env[constants.HEALTH_CHECK_INTERVAL_S_ENV_VAR])
 
     assert [interval(nodes) for nodes in (1, 5, 50)] == [0.05, 0.05, 0.5]
     assert interval(5000) == constants.DEFAULT_HEALTH_CHECK_INTERVAL_S
+    assert interval(1, RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="7") == 7
 
 
 def test_a_module_is_patched_at_its_import_also_after_somebody_has_only_looked_for_it(tmp_path, monkeypatch):

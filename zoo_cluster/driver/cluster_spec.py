@@ -12,9 +12,9 @@ from ..wire import network
 from ..wire.errors import ConfigError, StartupError
 from ..wire.settings import Settings
 from ..wire.specs import ClusterSpec, HookSpec
+from ..wire.units import parse_time
 from .spark.application import Application
 
-DEFAULT_EXPECTED_NODES = 8
 LISTEN_BACKLOG = 4096
 
 
@@ -87,13 +87,8 @@ def build_cluster_spec(
         health_check=_pack_hook("health_check", settings.health_check),
         hook_timeout=settings.hook_timeout,
         health_interval=settings.health_interval,
-        expected_nodes=_expected_nodes(settings, app),
+        max_pause_s=parse_time(app.conf.get("spark.network.timeout", ClusterSpec.max_pause_s)),
     )
-
-
-def _expected_nodes(settings: Settings, app: Application) -> int:
-    unset = app.configured_executors or DEFAULT_EXPECTED_NODES
-    return sum(group.num_ray_nodes.high if group.num_ray_nodes else unset for group in settings.node_groups().values())
 
 
 def _named_ports(settings: Settings, extras: DropInOptions) -> list[tuple[int, int]]:

@@ -11,6 +11,7 @@ MIN_LOAD_WINDOW_S = 0.5
 SHARED_MEMORY_INTERVAL_S = 10.0
 SHARED_MEMORY_INTERVAL_AFTER_CHANGE_S = 1.0
 STOPPED_STATES = "Tt"
+MAX_SAMPLE_GAP_S = 10.0  # after a longer one the agent has been suspended itself, along with its daemons
 
 
 class Overrun(NamedTuple):
@@ -38,6 +39,7 @@ class UsageMeter:
         self._store: memory_use.ObjectStore | None = None
         self._shared_measured_at = 0.0
         self._frozen_since: float | None = None
+        self._sampled_at = 0.0
         self.processes: list[procs.Proc] = []  # of the last sample
 
     def sample(self, now: float, daemons: dict[int, str], pgid: int | None) -> Usage:
@@ -49,8 +51,9 @@ class UsageMeter:
         frozen_daemon = self._find_frozen(daemons)
         if frozen_daemon is None:
             self._frozen_since = None
-        elif self._frozen_since is None:
+        elif self._frozen_since is None or now - self._sampled_at > MAX_SAMPLE_GAP_S:
             self._frozen_since = now
+        self._sampled_at = now
         return Usage(
             pgid=pgid,
             pids=[proc.pid for proc in self.processes],

@@ -79,7 +79,7 @@ class ClusterSpec:
     health_check: HookSpec | None = None
     hook_timeout: float = 60
     health_interval: float = 5
-    expected_nodes: int = 8  # paces Ray's health checks
+    max_pause_s: float = 120  # for which all the driver's processes may be suspended: spark.network.timeout
     gcs_restart: bool = False
 
 

@@ -12,7 +12,6 @@ from .node import Node
 
 MAX_SILENCE_S = 4.0  # agents report every second or two
 RECONNECT_TIMEOUT_S = 1.0  # a living agent calls back at once when its link is closed
-MAX_FROZEN_S = 5.0
 MAX_FROZEN_GCS_S = 0.5  # stopped in two reports; its restart costs no work
 SPAWN_TIMEOUT_S = 60.0  # for Python to start from a slow disk
 HELLO_TIMEOUT_S = 10.0  # and then for the agent to call
@@ -90,7 +89,7 @@ def _diagnose_ray(node: Node, fleet: Fleet, settings: Settings, now: float) -> F
     if usage and usage.frozen_daemon == GCS and gcs_restart.is_possible(node, settings):
         if usage.frozen_s > MAX_FROZEN_GCS_S and not node.run.awaits_gcs:
             return Fault(FaultKind.GCS, "its GCS hangs")
-    elif usage and usage.frozen_s > MAX_FROZEN_S:
+    elif usage and usage.frozen_s > settings.lease_ttl:
         return Fault(FaultKind.RAY, f"its {usage.frozen_daemon} hangs")
     health = node.run.report.health
     if health.failures_in_a_row < settings.health_failures:

@@ -9,6 +9,7 @@ from typing import NoReturn
 from . import procs
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+TICK_S = 0.25
 
 
 def guard(run: Callable[[], None], clean_up: Callable[[], None], max_stopped_s: float) -> NoReturn:
@@ -22,7 +23,6 @@ def guard(run: Callable[[], None], clean_up: Callable[[], None], max_stopped_s: 
         _run_child(run)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: os.kill(child, signal.SIGTERM))
-    signal.signal(signal.SIGALRM, lambda *_: os.kill(child, signal.SIGKILL))
     try:
         _wait_for_exit(child, max_stopped_s)
         for number in (*STOP_SIGNALS, signal.SIGALRM):
@@ -48,13 +48,22 @@ def _run_child(run: Callable[[], None]) -> NoReturn:
 
 
 def _wait_for_exit(child: int, max_stopped_s: float) -> None:
+    """Counts ticks, and sets no single alarm: time in which this process is stopped too, as all are, must not count."""
+    stopped_s = 0.0
+
+    def on_tick(*_: object) -> None:
+        nonlocal stopped_s
+        stopped_s += TICK_S
+        if stopped_s >= max_stopped_s:
+            os.kill(child, signal.SIGKILL)
+
+    signal.signal(signal.SIGALRM, on_tick)
     while True:
         pid, status = os.waitpid(-1, os.WUNTRACED | os.WCONTINUED)
         if pid != child:  # an orphan that we have inherited
             continue
-        if os.WIFSTOPPED(status):
-            signal.setitimer(signal.ITIMER_REAL, max_stopped_s)
-        elif os.WIFCONTINUED(status):
-            signal.setitimer(signal.ITIMER_REAL, 0)
-        else:
+        stopped_s = 0.0
+        tick_s = TICK_S if os.WIFSTOPPED(status) else 0
+        signal.setitimer(signal.ITIMER_REAL, tick_s, tick_s)
+        if os.WIFEXITED(status) or os.WIFSIGNALED(status):
             return

@@ -62,7 +62,7 @@ def start(options: Options, node_dir: str, dashboard: bool, on_step: OnStep, on_
         _patch_out_dashboard()
         if _has_port_files():  # with a port, the daemons would call the absent agent and complain
             options = options | {"dashboard-agent-grpc-port": 0, "metrics-export-port": 0}
-    public_start.prevent_cloud_probe(node_dir)
+    public_start.adjust_daemon_environments(node_dir)
     if options.keys() <= _DIRECT_OPTIONS:
         _construct_node(options, dashboard)
     else:

@@ -37,13 +37,12 @@ _PRELOAD_VARIABLE = "RAY_preload_python_modules"
 _WORKER_PRELOAD = "zoo_cluster.storage.worker_preload,zoo_cluster.node.ray.worker_preload"
 _TIMEOUT_MARK_MS = 7  # no other library's sockets have so odd a timeout, so `lost_connections` can tell Ray's by it
 _WEEK_S = 7 * 86400
-_HEALTH_CHECK_FAILURES = 3
-_HEALTH_CHECK_PERIOD_PER_NODE_MS = 3
-_MIN_HEALTH_CHECK_PERIOD_MS = 100
-_MAX_HEALTH_CHECK_PERIOD_MS = 3000
-_TRAIN_POLL_PER_NODE_S = 0.01  # its controller asks every worker, so a large cluster is asked less often
-_MIN_TRAIN_POLL_S = 0.05
-_RAYS_TRAIN_POLL_S = 2.0
+_NEVER_MS = 2**31 - 1  # to gRPC
+_RAYS_PING_INTERVAL_S = 300
+_HEALTH_CHECK_PERIOD_S = 0.5  # the GCS asks each raylet for its load every second anyway
+_SILENCE_BEYOND_LEASE_S = 2.5  # the agent of a host that is cut off ends its node first
+_PAUSE_MARGIN_S = 10
+GCS_SILENCE_VARIABLE = "ZOO_CLUSTER_GCS_SILENCE_MS"
 
 
 def for_node(
@@ -181,12 +180,13 @@ def _convert(name: str, value: object, click_option: Any) -> object:
 
 def link_environment(lease: float) -> dict[str, str]:
     """Returns what every process of the cluster needs, the driver too: Ray must not give up on a link before we do."""
-    keepalive_timeout_ms = int((lease + 10) * 1000)
     return {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor",
-        "RAY_grpc_keepalive_timeout_ms": str(keepalive_timeout_ms),
-        "RAY_grpc_client_keepalive_timeout_ms": str(keepalive_timeout_ms + _TIMEOUT_MARK_MS),
+        # Servers send no pings. gRPC closes a connection whose ping is unanswered for a minute, whatever the timeout.
+        "RAY_grpc_keepalive_time_ms": str(_NEVER_MS),
+        "RAY_grpc_keepalive_timeout_ms": str(_NEVER_MS),
+        "RAY_grpc_client_keepalive_timeout_ms": _as_ms(lease + 10, plus=_TIMEOUT_MARK_MS),
         "RAY_gcs_rpc_server_reconnect_timeout_s": str(_WEEK_S),  # at this timeout Ray ends the process
         "RAY_get_check_signal_interval_milliseconds": "100",
     }
@@ -204,27 +204,57 @@ def driver_environment(lease: float) -> dict[str, str]:
     }
 
 
+def _as_ms(seconds: float, plus: int = 0) -> str:
+    return str(min(int(seconds * 1000) + plus, _NEVER_MS - 1))
+
+
+def _liveness_environment(cluster: ClusterSpec) -> dict[str, str]:
+    """Has the GCS tell a dead node from a suspended one by what that node's kernel does.
+
+    The GCS has one rule for all raylets, and reads it only as it starts. So the rule depends neither on the kind of
+    node nor on the cluster's size: the first health check that fails marks a node dead, and a check fails
+
+    - at once if the raylet was killed, because its kernel refuses the connection;
+    - just after the lease if the host is silent, because the GCS's kernel gives up. See `gcs_environment`;
+    - after Spark's own timeout if the raylet is only suspended. Its agent restarts it sooner, unless that is
+      suspended too, as it is with the whole driver.
+    """
+    return {
+        "RAY_health_check_initial_delay_ms": "0",
+        "RAY_health_check_period_ms": _as_ms(_HEALTH_CHECK_PERIOD_S),
+        "RAY_health_check_failure_threshold": "1",
+        "RAY_health_check_timeout_ms": _as_ms(max(cluster.max_pause_s, cluster.lease_ttl) + _PAUSE_MARGIN_S),
+        GCS_SILENCE_VARIABLE: _as_ms(cluster.lease_ttl + _SILENCE_BEYOND_LEASE_S),
+        # A client pings this long after it last heard from its server, which may be a GCS on the suspended driver.
+        "RAY_grpc_client_keepalive_time_ms": _as_ms(max(cluster.max_pause_s, _RAYS_PING_INTERVAL_S)),
+    }
+
+
+def gcs_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """Returns a node's `env` with what only the GCS gets, so that it is the first to give up on a silent host.
+
+    gRPC makes the keepalive timeout each socket's TCP_USER_TIMEOUT, for which an answer from the peer's kernel is
+    enough. It does so only if pings are on, but a ping needs an answer from the process, so they are put off for days.
+    """
+    return {
+        **env,
+        "RAY_grpc_client_keepalive_timeout_ms": env[GCS_SILENCE_VARIABLE],
+        "RAY_grpc_client_keepalive_time_ms": _as_ms(_WEEK_S),
+    }
+
+
 def node_environment(cluster: ClusterSpec) -> dict[str, str]:
-    period_ms = _HEALTH_CHECK_PERIOD_PER_NODE_MS * cluster.expected_nodes
-    period_ms = min(_MAX_HEALTH_CHECK_PERIOD_MS, max(_MIN_HEALTH_CHECK_PERIOD_MS, period_ms))
-    train_poll_s = min(_RAYS_TRAIN_POLL_S, max(_MIN_TRAIN_POLL_S, _TRAIN_POLL_PER_NODE_S * cluster.expected_nodes))
     env = {
         **link_environment(cluster.lease_ttl),
+        **_liveness_environment(cluster),
         # A driver that registers just as the head dies is blocked, with the GIL, for as long as its raylet lives.
         "RAY_gcs_rpc_server_reconnect_timeout_s": str(int(cluster.lease_ttl) + 60),
-        # A refused connection fails a check at once, so a killed raylet is dead after three periods.
-        "RAY_health_check_initial_delay_ms": "0",
-        "RAY_health_check_period_ms": str(period_ms),
-        "RAY_health_check_failure_threshold": str(_HEALTH_CHECK_FAILURES),
-        "RAY_health_check_timeout_ms": str(int(cluster.lease_ttl * 1000 / _HEALTH_CHECK_FAILURES) + 1000),
         # A raylet that is ready before its own object store would sleep for a second.
         "RAY_raylet_client_connect_timeout_milliseconds": "10",
         "RAY_raylet_client_num_connect_attempts": "1000",
         "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
         # No autoscaler runs. With this, `ray status` asks the GCS instead of reading what an autoscaler has stored.
         "RAY_enable_autoscaler_v2": "1",
-        # Ray Train takes one report from a worker per poll, and `train.report` waits for that.
-        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": f"{train_poll_s:.2f}",
         "RAY_ROTATION_MAX_BYTES": str(32 * 2**20),
         "RAY_ROTATION_BACKUP_COUNT": "1",
         UV_RUN_SWITCH: "0",  # for drivers on a node, which may descend from a `uv run`

@@ -10,7 +10,7 @@ from typing import Any
 from .. import versions
 from ..linux import procs
 from . import patches, worker_setup
-from .options import Options, arguments
+from .options import Options, arguments, gcs_environment
 
 _HOOK_PARAMS_VARIABLE = "ZOO_CLUSTER_RAY_PARAMS"
 _DASHBOARD_SCRIPT = "/dashboard/dashboard.py"
@@ -52,29 +52,35 @@ def hook(ray_params: Any, head: bool) -> None:
     params = json.loads(os.environ.pop(_HOOK_PARAMS_VARIABLE))
     vars(ray_params).update(params)
     node_dir = os.path.dirname(ray_params.temp_dir)
-    prevent_cloud_probe(node_dir)
+    adjust_daemon_environments(node_dir)
     if patches.WORKER_SETUP.available():
         ray_params.setup_worker_path = worker_setup.write_script(node_dir)
     if versions.minor(sys.modules["ray"].__version__) < _OWN_SPILL_FOLDER_SINCE and patches.SPILL_FOLDER.available():
         ray_params.worker_path = worker_setup.write_worker_script(node_dir)
 
 
-def prevent_cloud_probe(node_dir: str) -> None:
-    """Gives Ray's dashboard process a HOME with a cluster config. Without one it calls cloud metadata addresses."""
+def adjust_daemon_environments(node_dir: str) -> None:
+    """Gives the GCS and the dashboard process variables of their own. Ray has no option for that.
+
+    The dashboard process gets a HOME with a cluster config. Without one it calls cloud metadata addresses.
+    """
     with open(os.path.join(node_dir, "ray_bootstrap_config.yaml"), "w") as file:
         file.write("provider: {type: spark}\n")
     original_init = subprocess.Popen.__init__
 
-    def init_with_home(self: Any, args: Any, *rest: Any, **keywords: Any) -> None:
+    def init_with_variables(self: Any, args: Any, *rest: Any, **keywords: Any) -> None:
+        env = keywords.get("env") or os.environ
         if any(str(word).endswith(_DASHBOARD_SCRIPT) for word in args):
-            keywords["env"] = dashboard_environment(node_dir, keywords.get("env") or os.environ)
+            keywords["env"] = dashboard_environment(node_dir, env)
+        elif any(str(word).endswith("/gcs_server") for word in args):
+            keywords["env"] = gcs_environment(env)
         original_init(self, args, *rest, **keywords)
 
-    subprocess.Popen.__init__ = init_with_home  # type: ignore[method-assign]
+    subprocess.Popen.__init__ = init_with_variables  # type: ignore[method-assign]
 
 
 def dashboard_environment(node_dir: str, env: Mapping[str, str]) -> dict[str, str]:
-    """Returns `env` with the HOME that `prevent_cloud_probe` has prepared."""
+    """Returns `env` with the HOME that `adjust_daemon_environments` has prepared."""
     user_base = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
     # Its multiprocessing makes a folder in TMPDIR, and cannot remove that when it is killed.
     return {**env, "HOME": node_dir, "PYTHONUSERBASE": user_base, "TMPDIR": node_dir}
