@@ -19,7 +19,7 @@ from zoo_cluster.controller.service import ControllerService
 from zoo_cluster.controller.status import ClusterLabels
 from zoo_cluster.driver.launchers.base import Launcher
 from zoo_cluster.driver.local_handle import LocalHandle
-from zoo_cluster.driver.ray import auth, driver
+from zoo_cluster.driver.ray import driver, environment
 from zoo_cluster.node import bundle, versions
 from zoo_cluster.node.linux import procs
 from zoo_cluster.node.ray import options
@@ -113,7 +113,7 @@ def check_workers():
 def main():
     listener = socket.create_server(("127.0.0.1", 0))
     ray_version = versions.ray_version()
-    token = auth.choose_token({})
+    token = environment.choose_token({})
     port = listener.getsockname()[1]
     spec = ClusterSpec("cuda", ["127.0.0.1"], port, secrets.token_hex(32), token=token, ray_version=ray_version)
     if PRELOAD:

@@ -14,7 +14,7 @@ from .controller.core import sizing
 from .driver.cluster_spec import DropInOptions
 from .driver.launchers import executor_jobs
 from .driver.owned_cluster import USUAL_CLIENT_SERVER_PORT
-from .driver.ray import accelerators
+from .driver.ray import environment
 from .driver.spark import app as spark_app
 from .wire import groups, network, parsers, settings
 from .wire.allocation import Allocation
@@ -130,7 +130,7 @@ def setup_global_ray_cluster(*, is_blocking: bool = True, **kwargs: Any) -> tupl
     if kwargs.get("num_cpus_head_node") is None:
         kwargs["num_cpus_head_node"] = len(os.sched_getaffinity(0))
     if kwargs.get("num_gpus_head_node") is None:
-        kwargs["num_gpus_head_node"] = accelerators.count_gpus()
+        kwargs["num_gpus_head_node"] = environment.count_gpus()
     if _can_serve_clients():
         head_options = parsers.options(kwargs.get("head_node_options") or {})
         kwargs["head_node_options"] = {"ray-client-server-port": USUAL_CLIENT_SERVER_PORT, **head_options}

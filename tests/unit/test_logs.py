@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from zoo_cluster.node import logs
+from zoo_cluster.node import disk
 from zoo_cluster.node.linux.node_dir import NodeDir
 
 
@@ -14,13 +14,13 @@ def folder(tmp_path):
 
 
 def test_a_nodes_output_is_cut_to_its_end_under_its_writer(tmp_path):
-    with open(tmp_path / logs.OUTPUT, "ab", buffering=0) as output:
-        output.write(bytes(logs.MAX_OUTPUT_BYTES) + b"before ")
-        logs.Logs(NodeDir(str(tmp_path))).trim()
+    with open(tmp_path / disk.OUTPUT, "ab", buffering=0) as output:
+        output.write(bytes(disk.MAX_OUTPUT_BYTES) + b"before ")
+        disk.Logs(NodeDir(str(tmp_path))).trim()
         output.write(b"after")
-    kept = (tmp_path / logs.OUTPUT).read_bytes()
+    kept = (tmp_path / disk.OUTPUT).read_bytes()
     assert kept.endswith(b"before after")
-    assert len(kept) < logs.MAX_OUTPUT_BYTES / 2
+    assert len(kept) < disk.MAX_OUTPUT_BYTES / 2
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_FOLDER_BYTES", 350), ("MAX_FILES", 2)])
@@ -30,14 +30,14 @@ def test_the_oldest_logs_of_dead_workers_go_first(tmp_path, folder, monkeypatch,
     for age, name in enumerate([*kept, f"worker-d-01-{dead}.out.1", f"python-core-worker-e_{dead}.log"]):
         (folder / name).write_bytes(bytes(100))
         os.utime(folder / name, (1000 - age,) * 2)
-    monkeypatch.setattr(logs, limit, value)
-    logs.Logs(NodeDir(str(tmp_path))).trim()
+    monkeypatch.setattr(disk, limit, value)
+    disk.Logs(NodeDir(str(tmp_path))).trim()
     assert sorted(os.listdir(folder)) == kept
 
 
 def test_a_reader_gets_what_is_new_and_sees_where_text_was_left_out(tmp_path, folder):
-    node_logs = logs.Logs(NodeDir(str(tmp_path)))
-    limit = logs.ReadLimit(bytes_per_file=4, bytes_in_all=100)
+    node_logs = disk.Logs(NodeDir(str(tmp_path)))
+    limit = disk.ReadLimit(bytes_per_file=4, bytes_in_all=100)
     file = folder / "raylet.err"
     file.write_text("abcdef")
     first = node_logs.read({}, limit)

@@ -17,12 +17,11 @@ from support.simulation import World, running
 
 from zoo_cluster.controller.core.lost_hosts import ANNOUNCE_FOR_S
 from zoo_cluster.node import lost_hosts
-from zoo_cluster.node.linux import dead_connections
-from zoo_cluster.node.ray import lost_connections, options, worker_setup
+from zoo_cluster.node.ray import options, worker_setup
 from zoo_cluster.wire.specs import ClusterSpec
 
 LEASE_S = 30
-RAYS_TIMEOUT_MS = int(options.link_environment(10)[lost_connections.TIMEOUT_VARIABLE])
+RAYS_TIMEOUT_MS = int(options.link_environment(10)[lost_hosts.TIMEOUT_VARIABLE])
 GRPCS_OWN_TIMEOUT_MS = 20_000
 LOST_IP = "127.0.0.5"
 KERNEL_TICK_S = 0.05  # the kernel's times are coarse
@@ -146,7 +145,7 @@ def test_only_rays_connections_to_the_lost_host_are_shut_down(connect, sockets, 
     others += map(sockets, socket.socketpair())
     file = sockets(open(tmp_path / "file", "w"))
     descriptors = os.listdir("/proc/self/fd")
-    dead_connections.shut_down(lose(), RAYS_TIMEOUT_MS)
+    lost_hosts.shut_down(lose(), RAYS_TIMEOUT_MS)
     assert all(map(has_ended, rays))
     assert not any(map(has_ended, others))
     assert os.listdir("/proc/self/fd") == descriptors
@@ -159,7 +158,7 @@ def test_a_connection_that_was_answered_after_the_loss_stays(connect):
     peer.sendall(b"alive")
     assert old.recv(5) == b"alive"
     new, _ = connect()
-    dead_connections.shut_down(hosts, RAYS_TIMEOUT_MS)
+    lost_hosts.shut_down(hosts, RAYS_TIMEOUT_MS)
     assert not has_ended(old) and not has_ended(new)
 
 
@@ -171,7 +170,7 @@ def test_an_attempt_to_connect_is_ended_once_it_has_gone_unanswered(sockets):
     link.setblocking(False)
     hosts = lose()
     link.connect_ex(listener.getsockname())
-    wait_for(lambda: dead_connections.shut_down(hosts, RAYS_TIMEOUT_MS) or has_ended(link), 10)
+    wait_for(lambda: lost_hosts.shut_down(hosts, RAYS_TIMEOUT_MS) or has_ended(link), 10)
     with pytest.raises(ConnectionResetError):
         link.recv(1)
 
@@ -180,19 +179,19 @@ def test_a_default_timeout_does_not_make_the_users_sockets_non_blocking(connect)
     link, _ = connect(timeout_ms=0)
     socket.setdefaulttimeout(5)
     try:
-        dead_connections.shut_down(lose(), RAYS_TIMEOUT_MS)
+        lost_hosts.shut_down(lose(), RAYS_TIMEOUT_MS)
     finally:
         socket.setdefaulttimeout(None)
     assert os.get_blocking(link.fileno())
 
 
 def test_one_thread_follows_the_nodes_list_until_its_folder_is_gone(connect, tmp_path, monkeypatch):
-    monkeypatch.setenv(lost_connections.TIMEOUT_VARIABLE, str(RAYS_TIMEOUT_MS))
-    monkeypatch.setattr(lost_connections, "IDLE_INTERVAL_S", 0.01)
+    monkeypatch.setenv(lost_hosts.TIMEOUT_VARIABLE, str(RAYS_TIMEOUT_MS))
+    monkeypatch.setattr(lost_hosts, "IDLE_INTERVAL_S", 0.01)
     link, _ = connect()
     before = set(threading.enumerate())
-    lost_connections.watch(str(tmp_path))
-    lost_connections.watch(str(tmp_path))
+    lost_hosts.watch(str(tmp_path))
+    lost_hosts.watch(str(tmp_path))
     (thread,) = set(threading.enumerate()) - before
     lost_hosts.write(str(tmp_path), lose())
     wait_for(lambda: has_ended(link))

@@ -13,7 +13,7 @@ import pytest
 import ray
 
 from zoo_cluster import ClusterError, ConfigError
-from zoo_cluster.driver.ray import auth, auto_init, driver, uv_run
+from zoo_cluster.driver.ray import driver, environment, session_gates
 from zoo_cluster.node import versions
 from zoo_cluster.node.ray import gcs, patches, worker_preload
 from zoo_cluster.node.ray.import_hook import after_import
@@ -82,11 +82,11 @@ def enter(manager):
     ("module", "name", "use", "cost"),
     [
         ("ray._private.state", "next_job_id", lambda: enter(driver._fresh_job_id()), "may name a new object"),
-        ("ray._private.auto_init_hook", "auto_init_ray", lambda: auto_init.guard(print), "no HeadLostError"),
+        ("ray._private.auto_init_hook", "auto_init_ray", lambda: session_gates.guard(print), "no HeadLostError"),
         ("ray.exceptions", "ActorDiedError", lambda: driver.explain_deaths(str)(), "only the events"),
         ("ray._raylet", "sys", lambda: enter(driver.interrupting_waits(ClusterError)), "may end the process"),
-        ("ray._raylet", "Config", auth.reread, "keeps the settings"),
-        ("ray._private.ray_constants", UV_RUN_SWITCH, lambda: uv_run.ignore()(), "may need uv"),
+        ("ray._raylet", "Config", environment.reread, "keeps the settings"),
+        ("ray._private.ray_constants", UV_RUN_SWITCH, lambda: environment.ignore()(), "may need uv"),
     ],
 )
 def test_a_missing_name_costs_one_warning(monkeypatch, module, name, use, cost):
@@ -130,12 +130,12 @@ def test_rays_use_of_uv_is_off_for_a_while_unless_the_user_has_asked_for_it(monk
 
     monkeypatch.setattr(ray._private.ray_constants, UV_RUN_SWITCH, True)
     monkeypatch.delenv(UV_RUN_SWITCH, raising=False)
-    undo = uv_run.ignore()
+    undo = environment.ignore()
     assert switches() == (False, "0")
     undo()
     assert switches() == (True, None)
     monkeypatch.setenv(UV_RUN_SWITCH, "1")
-    uv_run.ignore()
+    environment.ignore()
     assert switches() == (True, "1")
 
 

@@ -14,9 +14,9 @@ from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_late
 from prometheus_client.parser import text_string_to_metric_families
 
 from zoo_cluster.controller.ray_metrics import UP, Exporter, merge, ray_metrics
-from zoo_cluster.node.ray import addressing
-from zoo_cluster.node.tools import actor_lookup, replies
-from zoo_cluster.node.tools.tool_memory import MIB, Footprint, shortage
+from zoo_cluster.node.memory import MIB, Footprint, shortage
+from zoo_cluster.node.ray import options
+from zoo_cluster.node.tools import ports
 from zoo_cluster.wire.relay import relay
 from zoo_cluster.wire.specs import MemoryLimit
 from zoo_cluster.wire.threaded_server import ThreadedServer
@@ -44,7 +44,7 @@ def test_a_grpc_client_reads_a_refusal_of_any_length(length):
     message = "x" * length + " 100% é" * (length == 1500)
 
     def refuse(connection):
-        replies.refuse_grpc(connection, replies.read_head(connection), message)
+        ports.refuse_grpc(connection, ports.read_head(connection), message)
 
     with serving(refuse) as address, grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         for _ in range(2):
@@ -55,8 +55,8 @@ def test_a_grpc_client_reads_a_refusal_of_any_length(length):
 
 def test_a_client_that_is_still_uploading_reads_a_refusal_whose_text_stays_text():
     def refuse(connection):
-        replies.read_head(connection)
-        replies.send_json(connection, 503, "no room\r\nSet-Cookie: é", "{}")
+        ports.read_head(connection)
+        ports.send_json(connection, 503, "no room\r\nSet-Cookie: é", "{}")
 
     with serving(refuse) as address, pytest.raises(urllib.error.HTTPError) as caught:
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{address}/", b"x" * 20_000_000)
@@ -73,7 +73,7 @@ def test_what_is_no_http_request_is_not_read_as_one(sent):
 
     send()
     with far:
-        assert replies.read_head(far) is None
+        assert ports.read_head(far) is None
 
 
 def test_a_relay_carries_an_answer_that_follows_the_end_of_the_request():
@@ -102,7 +102,7 @@ def test_a_relay_carries_an_answer_that_follows_the_end_of_the_request():
 
 
 def test_only_the_question_of_get_actor_is_answered_from_the_gcs():
-    assert actor_lookup.requested_actor(GET_ACTOR) == ACTOR
+    assert ports.requested_actor(GET_ACTOR) == ACTOR
     others = [
         GET_ACTOR + "&limit=100",
         GET_ACTOR + "&filter_keys=state&filter_predicates=%3D&filter_values=DEAD",
@@ -111,7 +111,7 @@ def test_only_the_question_of_get_actor_is_answered_from_the_gcs():
         GET_ACTOR.replace(ACTOR, "no-id"),
         GET_ACTOR.replace("True", "False"),
     ]
-    assert [target for target in others if actor_lookup.requested_actor(target)] == []
+    assert [target for target in others if ports.requested_actor(target)] == []
 
 
 @pytest.mark.parametrize("exempt", [{}, {"no_proxy": "a.test"}, {"NO_PROXY": "a.test"}, {"no_proxy": "*"}])
@@ -119,7 +119,7 @@ def test_calls_to_the_head_pass_no_proxy_and_the_users_exceptions_stay(exempt, m
     inherited = {"http_proxy": "http://proxy.test:1", **exempt}
     monkeypatch.delenv("no_proxy", raising=False)
     monkeypatch.delenv("NO_PROXY", raising=False)
-    for name, value in (inherited | addressing.caller_environment("10.1.2.3:6379", inherited)).items():
+    for name, value in (inherited | options.caller_environment("10.1.2.3:6379", inherited)).items():
         monkeypatch.setenv(name, value)
     assert requests.utils.get_environ_proxies("http://10.1.2.3:8265/") == {}
     assert bool(requests.utils.get_environ_proxies("http://a.test/")) == (not exempt)
@@ -164,8 +164,8 @@ def test_merged_metrics_keep_every_sample_once_whatever_its_labels_hold(seed):
 
 def test_an_exporter_that_fails_costs_only_its_own_series():
     def export(connection):
-        if replies.read_head(connection).headers["authorization"] == "Bearer secret":
-            replies.send_json(connection, 200, "OK", "# TYPE a gauge\na 7\n")
+        if ports.read_head(connection).headers["authorization"] == "Bearer secret":
+            ports.send_json(connection, 200, "OK", "# TYPE a gauge\na 7\n")
 
     with serving(export) as good, serving(lambda connection: None) as bad:
         text = ray_metrics([Exporter("bad", bad), Exporter("good", good)], "secret")

@@ -13,7 +13,7 @@ from support import ROOT
 from zoo_cluster import ConfigError, StartupError, cli
 from zoo_cluster.controller import names
 from zoo_cluster.driver import connection_file, discovery
-from zoo_cluster.node.ray import gcs, helper_actors
+from zoo_cluster.node.ray import gcs
 from zoo_cluster.wire import settings
 from zoo_cluster.wire.specs import ClusterSpec
 
@@ -158,4 +158,4 @@ def test_the_helpers_of_rays_libraries_are_no_work(actors, free_cpus, is_working
         node_activity=["Busy workers on node."],
         labels={},
     )
-    assert gcs._node_state(node, helper_actors.by_node(actors)[b"n"]).working is is_working
+    assert gcs._node_state(node, gcs.by_node(actors)[b"n"]).working is is_working

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from ..driver import connect, discovery
 from ..driver import connection_file as files
-from ..node.ray import addressing
+from ..node.ray import options as addressing
 from ..node.ray import options as ray_options
 from ..view.text import printable
 from ..wire import network

@@ -4,7 +4,8 @@ import json
 import os
 from contextlib import ExitStack
 
-from ..node.ray import addressing, gcs, lost_connections, options
+from ..node import lost_hosts
+from ..node.ray import gcs, options
 from ..storage import program
 from ..wire.errors import ClusterError
 from ..wire.messages.client import GcsRestarted, GetAttachInfo, GetClientSpec, Notice
@@ -12,7 +13,7 @@ from ..wire.snapshot import Membership
 from ..wire.views import RayletAddress
 from . import discovery
 from .connect import open_handle
-from .ray import auth, driver, subscriptions, trial_dirs, uv_run
+from .ray import driver, environment, subscriptions, trial_dirs
 
 GCS_PATIENCE_BEYOND_LEASE_S = 30
 _library_patches = ExitStack()
@@ -47,17 +48,17 @@ def prepare_to_attach(cluster: str | None) -> RayletAddress:
         node_variables = {} if record.protocol is None else handle.request(GetClientSpec()).env  # 0.1.0 has none
     os.environ.update(options.driver_environment(info.lease_ttl))
     os.environ.update(options.auth_environment(info.token))
-    os.environ.update(addressing.caller_environment(info.raylet.gcs_address, os.environ))
+    os.environ.update(options.caller_environment(info.raylet.gcs_address, os.environ))
     # Nobody reconnects this process, so it must not wait for a lost head for good.
     patience_s = int(info.lease_ttl) + GCS_PATIENCE_BEYOND_LEASE_S
     os.environ.update(RAY_gcs_rpc_server_reconnect_timeout_s=str(patience_s))
-    auth.reread()
+    environment.reread()
     _library_patches.close()  # those of an earlier attach
-    _library_patches.callback(uv_run.ignore())
+    _library_patches.callback(environment.ignore())
     program.join(node_variables, _library_patches)
     trial_dirs.install(_library_patches)
     _library_patches.enter_context(open_handle(record)).subscribe(_on_notice)
-    lost_connections.watch(os.path.dirname(info.raylet.temp_dir))
+    lost_hosts.watch(os.path.dirname(info.raylet.temp_dir))
     return info.raylet
 
 

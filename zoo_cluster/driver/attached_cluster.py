@@ -20,7 +20,8 @@ from . import client_node
 from .attached_session import AttachedSession
 from .connect import open_handle
 from .discovery import ClusterRecord
-from .ray import auth, shutdown_hook, subscriptions
+from .ray import environment as auth
+from .ray import session_gates, subscriptions
 from .ray_driver import RayDriver
 from .waiting import Waiter
 
@@ -110,7 +111,7 @@ class AttachedCluster:
         environment.set({name: self._spec.env.get(name) for name in node_environment.NAMES})
 
     def _detach_at_shutdown(self) -> None:
-        self._undo.enter_context(shutdown_hook.calling(self._after_shutdown))
+        self._undo.enter_context(session_gates.calling(self._after_shutdown))
         atexit.register(self._at_exit)
         self._undo.callback(atexit.unregister, self._at_exit)
 

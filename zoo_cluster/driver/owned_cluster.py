@@ -32,7 +32,7 @@ from .launchers.connect import ConnectLauncher
 from .launchers.rdd import RddLauncher
 from .local_handle import LocalHandle
 from .port_forwards import PortForwards
-from .ray import auth, subscriptions
+from .ray import environment, subscriptions
 from .ray_driver import RayDriver
 from .ray_session import RaySession
 from .renewal import renew_session
@@ -73,7 +73,7 @@ class OwnedCluster:
         settings = sources.settings
         ray_version = check_driver(app, settings)
         share = driver_share(app, arguments.driver_cores, arguments.driver_gpus)
-        token = auth.choose_token(settings.env)
+        token = environment.choose_token(settings.env)
         spec = build_cluster_spec(settings, app, ray_version, token, drop_in)
         log_folder = make_run_folder(settings.log_dir, spec.cluster_id) if settings.log_dir else None
         open_port = partial(open_driver_port, app, spec)

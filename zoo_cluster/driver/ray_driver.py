@@ -10,12 +10,13 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
-from ..node.ray import addressing, log_stream, lost_connections, options, patches, worker
+from ..node import lost_hosts
+from ..node.ray import log_stream, options, patches, worker
 from ..storage import program
 from ..wire.errors import ClusterError
 from ..wire.specs import ClusterSpec
 from ..wire.views import RayletAddress
-from .ray import abortable_init, auth, auto_init, driver, parent_check, trial_dirs, uv_run
+from .ray import driver, environment, session_gates, trial_dirs
 from .ray.session_gates import Reason, SessionGates
 
 EXPLANATION_LIFE_S = 120.0
@@ -29,25 +30,25 @@ class RayDriver:
     def __init__(self, cluster: ClusterSpec, init_keywords: Mapping[str, Any]) -> None:
         self._cluster = cluster
         self.init_keywords = init_keywords  # for the next connect
-        self._environment = auth.Environment()
+        self._environment = environment.Environment()
         self._patches = ExitStack()
         self._gates = SessionGates()
         self._explanation = ""
         self._explained_at = 0.0
-        parent_check.warn_if_too_late()
+        environment.warn_if_too_late()
 
     def set_up(self, before_call: Callable[[], None]) -> None:
         """Imports Ray, and has `before_call` run at the start of each of Ray's calls."""
         self._environment.set(options.driver_environment(self._cluster.lease_ttl))
         self._environment.set(options.auth_environment(self._cluster.token))
         self._environment.set({"RAY_ADDRESS": None})
-        self._environment.set(addressing.proxy_exemptions(os.environ))
-        parent_check.disarm(self._environment)
+        self._environment.set(options.proxy_exemptions(os.environ))
+        environment.disarm(self._environment)
         import_module("ray")
         patches.check_driver()
-        auth.reread()
-        self._patches.callback(uv_run.ignore())
-        auto_init.guard(before_call)
+        environment.reread()
+        self._patches.callback(environment.ignore())
+        session_gates.guard(before_call)
         self._gates.install(self._patches)
         self._patches.callback(driver.explain_deaths(self._recent_explanation))
         program.join(self._cluster.env, self._patches)
@@ -56,11 +57,11 @@ class RayDriver:
 
     def tear_down(self, reason: Reason, owner: threading.Thread) -> None:
         """Gives Ray back to the user. Threads other than `owner` get the `reason` until Ray is connected again."""
-        auto_init.give_back(owner, reason())
+        session_gates.give_back(owner, reason())
         self._patches.close()
         self._environment.restore()
         if not driver.is_connected():
-            auth.reread()
+            environment.reread()
 
     def is_connected(self) -> bool:
         return driver.is_connected()
@@ -69,7 +70,7 @@ class RayDriver:
         return driver.connected_to() == raylet.gcs_address
 
     def is_connecting_thread(self) -> bool:
-        return threading.current_thread().name == abortable_init.THREAD
+        return threading.current_thread().name == driver.THREAD
 
     def connect(self, raylet: RayletAddress, is_obsolete: Callable[[], bool], reason: Reason) -> dict[str, Any]:
         """Returns Ray's address info. It gives up once `is_obsolete` is true, and its calls then raise the `reason`."""
@@ -84,12 +85,12 @@ class RayDriver:
 
         address_info = driver.connect(raylet, self.init_keywords, gives_up)
         atexit.unregister(sys.modules["ray"].shutdown)  # it sleeps, and a forked child would run it too
-        lost_connections.watch(os.path.dirname(raylet.temp_dir))
+        lost_hosts.watch(os.path.dirname(raylet.temp_dir))
         return address_info
 
     def advertise(self, raylet: RayletAddress) -> None:
         """Lets a plain ray.init() and Ray's tools find the cluster, here and in child processes."""
-        self._environment.set(addressing.caller_environment(raylet.gcs_address, os.environ))
+        self._environment.set(options.caller_environment(raylet.gcs_address, os.environ))
 
     def await_last_prints(self, request_flush: Callable[[str], int | None]) -> None:
         """Returns when what the workers have printed so far has been printed here."""

@@ -6,10 +6,10 @@ import signal
 
 from ..wire import codec
 from ..wire.specs import ClusterSpec, NodeSpec
+from .disk import OUTPUT
 from .linux import host, procs
 from .linux.guard import STOP_SIGNALS, guard
 from .linux.node_dir import NodeDir
-from .logs import OUTPUT
 from .supervisor import Supervisor
 
 MAX_INHERITED_DESCRIPTOR = 64

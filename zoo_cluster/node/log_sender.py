@@ -5,10 +5,9 @@ from functools import partial
 
 from ..wire.calls import Reply
 from ..wire.messages.agent import LogChunk, LogTail, ReadLogs
-from .disk import DiskWorker
+from .disk import EXPLAIN_FAILURES, DiskWorker, Logs, ReadLimit
 from .link import Link
 from .linux.node_dir import NodeDir
-from .logs import EXPLAIN_FAILURES, Logs, ReadLimit
 
 KIB = 2**10
 MIB = 2**20

@@ -31,7 +31,7 @@ from ..wire.messages.runner import (
 )
 from ..wire.reports import GCS, HealthResult, NodeReport, RayInfo
 from ..wire.specs import ClusterSpec, DesiredState, HookSpec, NodeSpec
-from . import preflight, versions
+from . import memory, preflight, versions
 from .children import Child, Forker
 from .disk import Disk
 from .hook import Hook
@@ -40,7 +40,6 @@ from .linux.node_dir import NodeDir, remove_tree
 from .memory import Budget
 from .ray import gcs_store
 from .ray import options as ray_options
-from .tools import tool_memory
 
 NOT_RUNNING = "Ray is not running on this node"
 MAX_FAILURE_CHARS = 2000
@@ -272,7 +271,7 @@ class RayNode:
             cluster.block_secret,
             is_trial=self._is_on_trial,
             agent_pid=os.getpid(),
-            memory_limit=tool_memory.limit_of(cluster, self._spec, self._budget.total, in_cgroup=in_cgroup),
+            memory_limit=memory.limit_of(cluster, self._spec, self._budget.total, in_cgroup=in_cgroup),
             store_gcs=cluster.gcs_restart and start.gcs_address is None,
         )
         start.runner.send(job)
@@ -381,7 +380,7 @@ class RayNode:
     def _start_preload_server(self, start: _Start) -> None:
         if start is self._start:
             with suppress(OSError):  # the fork server has died, which ends this start too
-                link = self._server.fork("node.preload_server")
+                link = self._server.fork("node.ray.preload")
                 server = Child(self._loop, link, AgentEvent, self._on_event, on_exit=lambda: None)
                 server.send(Preload(self._cluster.preload, self._node_dir.path))
 

@@ -2,8 +2,12 @@
 
 import os
 import socket
+import tempfile
 import threading
+import time
 import traceback
+import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
@@ -33,12 +37,14 @@ from ..wire.messages.runner import (
     ToRayRunner,
 )
 from ..wire.reports import GCS
-from . import block_store, speed
+from . import block_store
 from .fork_request import ForkRequest
-from .gcs_process import GcsProcess
 from .linux import procs
-from .ray import addressing, fast_start, gcs_store, log_stream, patches, public_start, raylet_command, trial, worker
+from .ray import fast_start, gcs_store, log_stream, patches, public_start, worker
+from .ray import options as addressing
+from .ray import options as raylet_command
 from .ray.gcs import Gcs
+from .ray.gcs_store import GcsProcess
 from .ray.options import Options
 from .runner_link import RunnerLink
 from .tools.ports import ToolPorts
@@ -100,7 +106,7 @@ class RayRunner:
             self._offer_tools(raylet_flags, raylet_has_agent=not is_fast)
         self._serve_blocks(block_listener)
         if self._job.is_trial and self._job.options["num-cpus"]:
-            trial.run(self._job.options, self._gcs_address, self._ray_node_id)
+            fast_start.run(self._job.options, self._gcs_address, self._ray_node_id)
         if self._gcs_is_stored:
             self._gcs_process = GcsProcess(self._pid_of(GCS), self._gcs_address, self._agent.send)
         threading.Thread(target=self._reap_children, daemon=True).start()
@@ -234,7 +240,7 @@ class RayRunner:
         return None
 
     def _measure_speed(self, peers: list[str]) -> dict[str, float]:
-        speeds = speed.measure(os.path.join(self._job.node_dir, "spill"))
+        speeds = measure(os.path.join(self._job.node_dir, "spill"))
         speeds["network"] = max(self._speed_towards(address) for address in peers)
         return speeds
 
@@ -243,3 +249,54 @@ class RayRunner:
             return block_store.BlockStore(address, self._job.block_secret).speed()
         except OSError:
             return 0.0
+
+
+# Short speed tests of this host.
+
+
+TEST_DURATION_S = 0.25
+COMPRESSED_BYTES = 2**16
+COPIED_BYTES = 2**24
+WRITTEN_BYTES = 2**22
+
+
+def measure(folder: str) -> dict[str, float]:
+    """Returns MB/s for the CPU, the memory, and the disk that holds `folder`."""
+    return {"cpu": _cpu_speed(), "memory": _memory_speed(), "disk": _disk_speed(folder)}
+
+
+def _cpu_speed() -> float:
+    noise = os.urandom(COMPRESSED_BYTES)
+    return _best_rate(COMPRESSED_BYTES, lambda: zlib.compress(noise))
+
+
+def _memory_speed() -> float:
+    source = bytearray(COPIED_BYTES)
+    target = bytearray(COPIED_BYTES)
+
+    def copy() -> None:
+        target[:] = source
+
+    return _best_rate(COPIED_BYTES, copy)
+
+
+def _disk_speed(folder: str) -> float:
+    noise = os.urandom(WRITTEN_BYTES)
+    with tempfile.TemporaryFile(dir=folder) as file:
+
+        def write() -> None:
+            os.pwrite(file.fileno(), noise, 0)
+            os.fsync(file.fileno())
+
+        return _best_rate(WRITTEN_BYTES, write)
+
+
+def _best_rate(size: int, work: Callable[[], object]) -> float:
+    """Returns the MB/s of the best round, so that a busy neighbour does not look like a slow host."""
+    deadline = time.perf_counter() + TEST_DURATION_S
+    durations_s: list[float] = []
+    while not durations_s or time.perf_counter() < deadline:
+        started_at = time.perf_counter()
+        work()
+        durations_s.append(time.perf_counter() - started_at)
+    return size / min(durations_s) / 1e6

@@ -27,17 +27,15 @@ from ..wire.messages.agent import (
 from ..wire.reports import AgentInfo, NodeReport
 from ..wire.specs import ClusterSpec, DesiredState, NodeSpec
 from . import lost_hosts, preflight, session_folder
-from .children import ForkServer
+from .children import ForkServer, node_environment
 from .disk import Disk
-from .environment import node_environment
 from .link import Instruction, Link
 from .linux import procs
 from .linux.guard import STOP_SIGNALS
 from .linux.node_dir import NodeDir, sweep
 from .log_sender import LogSender
 from .node import NOT_RUNNING, RayNode
-from .usage import UsageMeter
-from .watchdogs import DiskWatchdog, MemoryWatchdog
+from .usage import DiskWatchdog, MemoryWatchdog, UsageMeter
 
 PARENT_CHECK_INTERVAL_S = 0.25
 LOG_STREAM_INTERVAL_S = 3.0

@@ -1,10 +1,20 @@
 """What a node's processes use, whether its daemons hang, and whether it outgrows its memory."""
 
 import os
+import signal
+from contextlib import suppress
 from typing import NamedTuple
 
+from ..wire.events import EventKind
+from ..wire.messages.agent import AgentEvent
 from ..wire.reports import Usage
-from .linux import memory_use, procs
+from ..wire.specs import ClusterSpec, NodeSpec
+from ..wire.units import MIB, format_size
+from .disk import Disk, Logs
+from .link import Link
+from .linux import host, procs
+from .linux.node_dir import NodeDir
+from .preflight import MIN_FREE_DISK_BYTES
 
 MIN_LOAD_WINDOW_S = 0.5
 # Proportional sizes are dear to read, so only their difference from the plain sizes is kept up to date, and slowly.
@@ -36,7 +46,7 @@ class UsageMeter:
         self._load_measured_at = 0.0
         self._forked_bytes = 0  # anonymous sizes less proportional ones
         self._mapped_shared_memory = 0
-        self._store: memory_use.ObjectStore | None = None
+        self._store: ObjectStore | None = None
         self._shared_measured_at = 0.0
         self._frozen_since: float | None = None
         self._sampled_at = 0.0
@@ -72,7 +82,7 @@ class UsageMeter:
             sizes = {proc: proc.rss for proc in processes}
             node_bytes = sum(sizes.values())
         else:
-            shares = {proc: memory_use.share_of(proc) for proc in processes}
+            shares = {proc: share_of(proc) for proc in processes}
             sizes = {proc: share.total for proc, share in shares.items()}
             shared_memory = max(self._store_bytes(), sum(share.shared_memory for share in shares.values()))
             node_bytes = sum(share.anonymous for share in shares.values()) + shared_memory
@@ -89,7 +99,7 @@ class UsageMeter:
         if raylet_pid is None or self._counts_rss:
             self._store = None
         elif self._store is None or self._store.raylet_pid != raylet_pid:
-            self._store = memory_use.ObjectStore(raylet_pid)
+            self._store = ObjectStore(raylet_pid)
 
     def _store_bytes(self) -> int:
         return self._store.size() if self._store else 0
@@ -108,11 +118,11 @@ class UsageMeter:
     def _used_memory(self, now: float, *, has_changed: bool) -> int:
         if self._counts_rss:
             return sum(proc.rss for proc in self.processes)
-        anonymous = sum(map(memory_use.anonymous_size, self.processes))
+        anonymous = sum(map(anonymous_size, self.processes))
         interval_s = SHARED_MEMORY_INTERVAL_AFTER_CHANGE_S if has_changed else SHARED_MEMORY_INTERVAL_S
         if now - self._shared_measured_at > interval_s:
             self._shared_measured_at = now
-            shares = [memory_use.share_of(proc) for proc in self.processes]
+            shares = [share_of(proc) for proc in self.processes]
             self._forked_bytes = anonymous - sum(share.anonymous for share in shares)
             self._mapped_shared_memory = sum(share.shared_memory for share in shares)
         return max(0, anonymous - self._forked_bytes) + max(self._store_bytes(), self._mapped_shared_memory)
@@ -122,3 +132,154 @@ class UsageMeter:
             if proc.pid in daemons and proc.state in STOPPED_STATES:
                 return daemons[proc.pid]
         return None
+
+
+# The memory of processes as a container counts it: what the kernel cannot take back, so no file cache.
+
+
+_BLOCK_BYTES = 512
+_OBJECT_STORE_PREFIX = "/dev/shm/plasma"
+
+
+class Share(NamedTuple):
+    """A process's bytes, with each shared page divided among those that share it."""
+
+    anonymous: int
+    shared_memory: int
+
+    @property
+    def total(self) -> int:
+        return self.anonymous + self.shared_memory
+
+
+def share_of(proc: procs.Proc) -> Share:
+    """Dearer to read than `anonymous_size`, which stands in on kernels before 5.3."""
+    words = procs.read(proc.pid, "smaps_rollup").split()
+    if b"Pss_Anon:" not in words:
+        return Share(anonymous_size(proc), 0)
+    anonymous_kib, shared_kib = (int(words[words.index(name) + 1]) for name in (b"Pss_Anon:", b"Pss_Shmem:"))
+    return Share(anonymous_kib * 1024, shared_kib * 1024)
+
+
+def anonymous_size(proc: procs.Proc) -> int:
+    """Returns the resident bytes that are neither a file's nor shared memory. A fork counts its parent's again."""
+    pages = procs.read(proc.pid, "statm").split()
+    if not pages:
+        return 0
+    return (int(pages[1]) - int(pages[2])) * procs.PAGE
+
+
+class ObjectStore:
+    """A raylet's store in /dev/shm. Its pages stay when their writer exits, and are then in no process's size."""
+
+    def __init__(self, raylet_pid: int) -> None:
+        self.raylet_pid = raylet_pid
+        self._descriptor = _find_store_file(raylet_pid)
+
+    def size(self) -> int:
+        if self._descriptor:
+            with suppress(OSError):
+                return os.stat(self._descriptor).st_blocks * _BLOCK_BYTES
+        return 0
+
+
+def _find_store_file(raylet_pid: int) -> str | None:
+    """Ray deletes the file at once, so only the raylet's descriptor leads to it."""
+    with suppress(OSError):
+        for entry in list(os.scandir(f"/proc/{raylet_pid}/fd")):
+            with suppress(OSError):
+                if os.readlink(entry.path).startswith(_OBJECT_STORE_PREFIX):
+                    return entry.path
+    return None
+
+
+# Periodic checks that keep a node within its memory and its disk.
+
+
+class MemoryWatchdog:
+    """Kills the largest worker before the cluster manager kills the whole container."""
+
+    INTERVAL_S = 0.2  # a worker can take a gigabyte in a second
+    MIN_FREE_IN_POD = 0.05
+    MIN_USEFUL_KILL_BYTES = 100 * MIB
+
+    def __init__(
+        self, cluster: ClusterSpec, spec: NodeSpec, limit_bytes: int, meter: UsageMeter, link: Link, disk: Disk
+    ) -> None:
+        self._limit_bytes = limit_bytes
+        self._meter = meter
+        self._link = link
+        self._disk = disk
+        self._setting = "ray_node_memory"
+        if cluster.container and not spec.memory:
+            self._setting = cluster.container.overhead_setting
+        self._pod_limit = None
+        if cluster.container and cluster.container.is_pod:
+            self._pod_limit = host.cgroup_memory_limit()
+
+    def check(self, api_server: tuple[int, int] | None = None) -> None:
+        """An API server that was started on demand goes before any worker: it holds no work, and can start again."""
+        if overrun := self._meter.find_overrun(self._limit_bytes):
+            cause = f"it used {format_size(overrun.node_bytes)} of its {format_size(self._limit_bytes)}"
+        elif overrun := self._find_overrun_of_pod():
+            cause = "its pod had nearly reached its limit"
+        else:
+            return
+        if api_server and procs.is_alive(*api_server):
+            self._kill_api_server(api_server[0])
+            return
+        worker = overrun.largest_worker
+        text = (
+            f"out of memory: {cause}, so its "
+            f"largest worker (pid {worker.pid}, {format_size(overrun.worker_bytes)}) was killed. Raise {self._setting}."
+        )
+        self._link.send(AgentEvent(EventKind.OUT_OF_MEMORY, text))
+        procs.kill(*worker.identity)
+        self._disk.log(text)
+
+    def _find_overrun_of_pod(self) -> Overrun | None:
+        """The pod also counts the JVM, Spark's own workers and files in /dev/shm, which can outgrow their share."""
+        limit = self._pod_limit
+        free = host.cgroup_memory_left(limit) if limit else None
+        if limit is None or free is None or free > limit * self.MIN_FREE_IN_POD:
+            return None
+        overrun = self._meter.find_overrun(0)
+        if overrun is None or overrun.worker_bytes < self.MIN_USEFUL_KILL_BYTES:
+            return None
+        return overrun
+
+    def _kill_api_server(self, pid: int) -> None:
+        with suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+        text = f"Ray's API server was ended, to leave its memory to the workers. Raise {self._setting}."
+        self._link.send(AgentEvent(EventKind.WARNING, text))
+        self._disk.log(text)
+
+
+class DiskWatchdog:
+    """Trims the logs, and tells the controller when a disk has filled up."""
+
+    INTERVAL_S = 10.0
+
+    def __init__(self, node_dir: NodeDir, link: Link, disk: Disk) -> None:
+        self._node_dir = node_dir
+        self._link = link
+        self._cleaner = disk.cleaner
+        self._was_full = False
+
+    def check(self) -> None:
+        if not self._cleaner.is_behind:
+            self._cleaner.submit(Logs(self._node_dir).trim)
+            self._cleaner.call(self._find_full_folder, self._report)
+
+    def _find_full_folder(self) -> str | None:
+        for name in ("ray", "spill"):
+            folder = self._node_dir.file(name)
+            if host.free_space(folder) < MIN_FREE_DISK_BYTES:
+                return os.path.realpath(folder)
+        return None
+
+    def _report(self, full_folder: str | None) -> None:
+        if full_folder and not self._was_full:
+            self._link.send(AgentEvent(EventKind.DISK_FULL, f"the disk of {full_folder} is full"))
+        self._was_full = full_folder is not None

@@ -7,17 +7,18 @@ import functools
 import logging
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from ...node.ray import patches
-from ...node.ray.late_arrow import READINESS_TASK
+from ...node.ray.worker import READINESS_TASK
 from ...wire.errors import ClusterError, ConfigError
 from ...wire.views import RayletAddress
 from ..exit_hooks import keeping_sigterm
-from . import abortable_init
 from .call_gate import FORKED_CHILD
 
 DEFAULT_NAMESPACE = "az"
@@ -130,7 +131,7 @@ def connect(
         "job_config": job_config,
     }
     with _tolerating_odd_stderr(), _quiet_init(), keeping_sigterm(), pinned(raylet), _fresh_job_id():
-        context = abortable_init.init(all_keywords, is_obsolete)
+        context = init(all_keywords, is_obsolete)
     return {**context.address_info, "redis_address": raylet.gcs_address}
 
 
@@ -338,3 +339,67 @@ def explain_deaths(notes: Callable[[], str]) -> Callable[[], None]:
         for error_class in (exceptions.ActorDiedError, exceptions.WorkerCrashedError):
             undo.enter_context(replaced(error_class, "__str__", with_notes(error_class.__str__)))
     return undo.close
+
+
+# A `ray.init` that can be given up. Ray's own waits for days when the head dies in the middle of it.
+
+
+THREAD = "zoo_cluster-ray-init"
+GRACE_S = 1.0  # for the thread to end by itself
+POLL_INTERVAL_S = 0.1
+
+
+class _GivenUp(BaseException):
+    """Ends an abandoned `ray.init`. It is not an Exception, which Ray's retry loops would swallow."""
+
+
+def init(keywords: Mapping[str, Any], is_obsolete: Callable[[], bool]) -> Any:
+    """Calls `ray.init`, and gives up once `is_obsolete`. After any error Ray is shut down, and can connect again."""
+    import ray
+
+    outcome: Future[Any] = Future()
+
+    def call_init() -> None:
+        with suppress(_GivenUp):
+            try:
+                outcome.set_result(ray.init(**keywords))
+            except (Exception, SystemExit) as error:
+                outcome.set_exception(error)
+
+    thread = threading.Thread(target=call_init, name=THREAD, daemon=True)
+    thread.start()
+    try:
+        while thread.is_alive() and not is_obsolete():
+            thread.join(POLL_INTERVAL_S)
+        thread.join(GRACE_S)
+        if not outcome.done():
+            raise ConnectionError("its node went away meanwhile")
+        return outcome.result()
+    except BaseException:
+        if not outcome.done():
+            _abandon(thread)
+        with suppress(Exception):
+            _shut_down()
+        raise
+
+
+def _abandon(thread: threading.Thread) -> None:
+    """Makes the thread end if it ever comes back from Ray's native code, and replaces the locks that it may hold."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_GivenUp))
+    thread.join(GRACE_S)
+    if not patches.ABANDON_INIT.available():
+        return
+    from ray._private import state, worker
+
+    worker._connect_or_shutdown_lock = threading.RLock()
+    state.state._init_lock = threading.Lock()
+
+
+def _shut_down() -> None:
+    import ray
+
+    if patches.ABANDON_INIT.available():
+        worker = ray._private.worker.global_worker
+        if hasattr(worker, "core_worker"):
+            worker.set_is_connected(True)  # or ray.shutdown() would leave its listeners running
+    ray.shutdown()

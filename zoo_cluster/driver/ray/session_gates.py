@@ -1,16 +1,19 @@
 """Gives each Ray session of this process a gate, and ends the session's calls by closing it."""
 
+import copy
+import functools
 import sys
+import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
 from ...node.ray import patches
 from ...wire import network
 from ...wire.errors import ClusterError, HeadLostError
-from . import driver, void_references
+from . import driver, gated_clients
 from .call_gate import Call, Gate
 from .driver import replaced
 from .gated_clients import CoreWorkerGate, GatedAccessor, GatedGcsClient, with_attributes
@@ -114,7 +117,7 @@ class SessionGates:
                 _wait_until(self._gate.is_empty, USERS_SHUTDOWN_TIMEOUT_S)
         self._gate.seal()
         if self._core_worker_gate is not None:
-            void_references.note_ended_job(self._core_worker_gate.job_id)
+            gated_clients.note_ended_job(self._core_worker_gate.job_id)
             self._core_worker_gate = None
 
     def _explain_outages(self, undo: ExitStack) -> None:
@@ -177,3 +180,66 @@ def _wait_until(condition: Callable[[], bool], timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
     while not condition() and time.monotonic() < deadline:
         time.sleep(POLL_INTERVAL_S)
+
+
+# Keeps a Ray call that finds no session from starting a local cluster, which nobody would stop.
+
+
+_plain_auto_init: Callable[[], None] | None = None
+_before_call: Callable[[], None]
+
+
+def guard(before_call: Callable[[], None]) -> None:
+    """Has `before_call` run at the start of Ray's calls, in place of Ray's own check and of any earlier guard."""
+    if not patches.GUARD_CALLS.available():
+        return
+    global _plain_auto_init, _before_call
+    _before_call = before_call
+    if _plain_auto_init is not None:
+        return
+    _plain_auto_init = sys.modules["ray._private.auto_init_hook"].auto_init_ray
+    # `ray.get` is pickled by value, with this function. Under Ray's name for it, a worker finds Ray's own.
+    functools.update_wrapper(_guarded_auto_init, _plain_auto_init)
+    for name, module in list(sys.modules.items()):  # several have imported it by name
+        if name.startswith("ray.") and getattr(module, "__dict__", {}).get("auto_init_ray") is _plain_auto_init:
+            vars(module)["auto_init_ray"] = _guarded_auto_init
+
+
+def _guarded_auto_init(*_: object, **__: object) -> None:
+    _before_call()
+
+
+def give_back(owner: threading.Thread, error: Exception) -> None:
+    """Ends the guard for `owner`. Other threads may still be using the cluster that has stopped, and get `error`."""
+    plain_auto_init = _plain_auto_init
+    if plain_auto_init is None:
+        return
+
+    def before_call() -> None:
+        if threading.current_thread() is owner:
+            plain_auto_init()
+        elif not driver.is_connected():
+            raise copy.copy(error)
+
+    guard(before_call)
+
+
+# Tells when `ray.shutdown()` has been called.
+
+
+@contextmanager
+def calling(after_shutdown: Callable[[], None]) -> Iterator[None]:
+    if not patches.DETACH_AT_SHUTDOWN.available():
+        yield
+        return
+    import ray
+
+    plain_shutdown = ray.shutdown
+
+    @functools.wraps(plain_shutdown)
+    def shutdown(*arguments: Any, **keywords: Any) -> None:
+        plain_shutdown(*arguments, **keywords)
+        after_shutdown()
+
+    with replaced(ray, "shutdown", shutdown):
+        yield

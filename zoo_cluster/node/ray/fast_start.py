@@ -14,11 +14,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from ...driver.ray import driver
 from ...wire import network
+from ...wire.views import RayletAddress
 from .. import fork_request
-from . import log_stream, public_start, runtime_env_agent
-from .options import Options, arguments
-from .raylet_command import dashboard_agent_command, flags_of, split_command
+from . import log_stream, public_start, runtime_env
+from .options import Options, arguments, dashboard_agent_command, flags_of, split_command
 
 OnStep = Callable[[str], None]
 OnLaunch = Callable[[int, str], None]  # a pid, and Ray's name for that kind of process
@@ -208,9 +209,7 @@ def _hold_runtime_env_port(flags: dict[str, str], fork_server: str) -> None:
     port = int(flags["--runtime_env_agent_port"])
     listener = socket.create_server((ip, port), family=network.family(ip))
     command = split_command(flags["--runtime_env_agent_command"])
-    threading.Thread(
-        target=runtime_env_agent.start_on_demand, args=[listener, fork_server, command], daemon=True
-    ).start()
+    threading.Thread(target=runtime_env.start_on_demand, args=[listener, fork_server, command], daemon=True).start()
 
 
 def _wait_for_gcs(address: str, process: "subprocess.Popen[bytes]") -> None:
@@ -234,3 +233,41 @@ def _wait_for_raylet(address: str, node_id: str) -> None:
         while not client.get_all_node_info(timeout=GCS_TIMEOUT_S, node_selectors=[selector]):
             interval_s = min(MAX_POLL_INTERVAL_S, interval_s * POLL_BACKOFF)
             time.sleep(interval_s)
+
+
+# Proves that a node which was started the fast way can run tasks.
+#
+# On an untested Ray a raylet may come up although its forked workers, or its runtime-env agent, cannot.
+
+
+TIMEOUT_S = 25  # for connecting too: a raylet keeps a driver waiting until its first workers are up
+NAMESPACE = "_ray_internal_zoo_cluster_trial"  # lists of jobs leave out Ray's internal ones
+_RUN_MAIN = f"import sys;del sys.path[0];from {__name__} import main;main(*sys.argv[1:])"
+
+
+def run(options: Options, gcs_address: str, ray_node_id: str) -> None:
+    """Runs the tasks from a driver of its own, which leaves with them. Raises if one fails."""
+    arguments = [gcs_address, options["node-ip-address"], options["temp-dir"], ray_node_id]
+    try:
+        command = [sys.executable, "-c", _RUN_MAIN, *arguments]
+        finished = subprocess.run(command, stderr=subprocess.PIPE, timeout=TIMEOUT_S, check=False)
+    except subprocess.TimeoutExpired:
+        raise RuntimeError(f"a trial task did not run within {TIMEOUT_S} s") from None
+    if finished.returncode:
+        output = finished.stderr.decode(errors="replace").strip()
+        print(output, file=sys.stderr, flush=True)
+        last_line = output.rpartition("\n")[2]
+        raise RuntimeError(f"a trial task did not run ({last_line})")
+
+
+def main(gcs_address: str, ip: str, temp_dir: str, ray_node_id: str) -> None:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    raylet = RayletAddress("", 0, gcs_address, ip, temp_dir, ray_node_id)
+    driver.connect(raylet, {"namespace": NAMESPACE, "log_to_driver": False})
+    here = NodeAffinitySchedulingStrategy(ray_node_id, soft=False)
+    task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=here)(lambda: None)
+    with_runtime_env = task.options(runtime_env={"env_vars": {"ZOO_CLUSTER_TRIAL": "1"}})
+    ray.get([task.remote(), with_runtime_env.remote()])
+    os._exit(0)  # Ray's own exit sleeps

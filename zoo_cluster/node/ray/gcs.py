@@ -4,7 +4,9 @@ import itertools
 import json
 import string
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...wire import network
@@ -12,8 +14,7 @@ from ...wire.errors import ClusterError
 from ...wire.reports import Demand, GcsState, LabelConstraint, PendingPlacementGroup, RayJob, RayNodeState, Resources
 from ...wire.snapshot import Membership
 from ...wire.specs import DrainMode
-from . import helper_actors, patches
-from .helper_actors import NodeActors
+from . import patches
 
 KEY = b"membership"
 NAMESPACE = b"zoo_cluster"
@@ -111,7 +112,7 @@ class Gcs:
         requested = self._read_request(state)  # before the jobs, so that the one that asked is among them
         all_jobs = self._read_users_jobs()
         actors = self._read_living_actors()
-        on_nodes = helper_actors.by_node(actors)
+        on_nodes = by_node(actors)
         return GcsState(
             nodes={node.node_id.hex(): _node_state(node, on_nodes[node.node_id]) for node in state.node_states},
             demand=[_demand(pending.request, pending.count) for pending in state.pending_resource_requests],
@@ -142,7 +143,7 @@ class Gcs:
 
     def _living_jobs(self, all_jobs: list[Any], living_actors: list[Any]) -> list[RayJob]:
         """Returns those that still run, or whose detached actors do."""
-        actor_counts = Counter(actor.job_id for actor in living_actors if not helper_actors.is_helper(actor))
+        actor_counts = Counter(actor.job_id for actor in living_actors if not is_helper(actor))
         jobs = []
         for job in all_jobs:
             actors = actor_counts[job.job_id]
@@ -259,3 +260,45 @@ def _sum_of(bundles: list[Demand]) -> Demand:
         for name, amount in bundle.resources.items():
             total[name] = total.get(name, 0) + amount
     return Demand(total, 1, bundles[0].selectors)
+
+
+# The detached actors that Ray's libraries leave behind for their own books. They are not the users' work.
+
+
+_NAMESPACES = {
+    "_dataset_stats_actor",
+    "_dataset_stats_summary_actor",
+    "_train_state_actor",
+    "ActorLocationTracker",
+    "AutoscalingCoordinator",
+    "AutoscalingRequester",
+    "DataUsageCollectionActor",
+    "llm_batch_telemetry",
+    "llm_serve_telemetry",
+}
+
+
+@dataclass
+class NodeActors:
+    """The living actors of one node."""
+
+    helpers: int = 0
+    others: int = 0
+    held_by_helpers: Counter[str] = field(default_factory=Counter)  # resources
+
+
+def is_helper(actor: Any) -> bool:
+    """`actor` is a row of the GCS's table."""
+    return bool(actor.is_detached) and actor.ray_namespace in _NAMESPACES
+
+
+def by_node(actors: Iterable[Any]) -> dict[bytes, NodeActors]:
+    nodes: dict[bytes, NodeActors] = defaultdict(NodeActors)
+    for actor in actors:
+        node = nodes[actor.node_id]
+        if is_helper(actor):
+            node.helpers += 1
+            node.held_by_helpers.update(dict(actor.required_resources))
+        else:
+            node.others += 1
+    return nodes

@@ -6,13 +6,17 @@ import runpy
 import shlex
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
 from ..fork_request import ForkRequest
 from ..linux import procs
-from . import fork_safety, forked_runtime_env, late_arrow, patches, preloaded
+from . import patches, runtime_env
+from . import preload as preloaded
+from .import_hook import after_import, around_import
+from .preload import THREADS_VARIABLE
 from .worker_setup import ARCHIVE, CONTEXT_FLAG, keep_archive_on_path, with_own_spill_folder
 
 # What a worker imports for its first task. Not NumPy or Arrow: they start threads, and read OMP_NUM_THREADS once.
@@ -42,7 +46,7 @@ def preload() -> None:
     for_import = {"RAY_JOB_ID": "ffffffff", "RAY_RAYLET_PID": str(os.getpid())}
     os.environ.update(for_import)
     try:
-        with fork_safety.recording():
+        with runtime_env.recording():
             import_module("ray")
     finally:
         for name in for_import:
@@ -53,7 +57,7 @@ def preload() -> None:
 
 def import_if_present(names: tuple[str, ...]) -> None:
     for name in names:
-        with suppress(Exception), fork_safety.recording():
+        with suppress(Exception), runtime_env.recording():
             import_module(name)
 
 
@@ -103,15 +107,15 @@ def _run_worker(argv: list[str]) -> None:
     keep_archive_on_path(context)
     worker_argv = [word for word in argv[1:] if not _is_for_setup(word)]
     sys.path[sys.path.index(ARCHIVE)] = os.path.dirname(worker_argv[0])  # as for a script. PYTHONPATH has ours too
-    obstacle = forked_runtime_env.enter(context) if any(context.values()) else None
+    obstacle = runtime_env.enter(context) if any(context.values()) else None
     if obstacle:
-        forked_runtime_env.say_once(obstacle)
+        runtime_env.say_once(obstacle)
         context_word = CONTEXT_FLAG + json.dumps(context | {"py_executable": shlex.quote(python)})
         run_script([context_word if word.startswith(CONTEXT_FLAG) else word for word in argv])
         return
     reread_environment()
     preloaded.after_fork()
-    late_arrow.defer()
+    defer()
     run_script(worker_argv)
 
 
@@ -124,3 +128,55 @@ def _runtime_env_context(argv: list[str]) -> dict[str, Any]:
 
 def _is_for_setup(word: str) -> bool:
     return word in ("-s", "-S") or word.startswith((CONTEXT_FLAG, "--language="))
+
+
+# Spares a worker that never uses PyArrow its import, which is half of a forked worker's start.
+#
+# Ray imports it in a worker's first task, only to register serializers. No object needs them before it is imported.
+
+
+READINESS_TASK = "zoo_cluster_ready"
+
+
+def defer() -> None:
+    """Call it in a worker, before its first task."""
+    if not patches.DEFER_ARROW.available():
+        return
+    serializers: Any = sys.modules["ray._private.arrow_serialization"]
+    register = serializers._register_custom_datasets_serializers
+
+    def register_when_needed(context: Any) -> None:
+        if _runs_a_users_task():
+            _keep_thread_count_for_numpy()
+        after_import("pyarrow", lambda _: register(context), ExitStack())
+
+    serializers._register_custom_datasets_serializers = register_when_needed
+
+
+def _runs_a_users_task() -> bool:
+    """An actor keeps its CPUs for life. The readiness task has none, and must not limit the tasks that follow it."""
+    worker = sys.modules["ray._private.worker"].global_worker
+    return bool(worker.actor_id.is_nil()) and worker.current_task_name != READINESS_TASK
+
+
+def _keep_thread_count_for_numpy() -> None:
+    """NumPy reads its thread count as it loads. In stock Ray that is in this task, and the next may have other CPUs."""
+    count = os.environ.get(THREADS_VARIABLE)
+    around_import("numpy", lambda _: _thread_count_of(count), ExitStack())
+
+
+@contextmanager
+def _thread_count_of(count: str | None) -> Iterator[None]:
+    earlier = os.environ.get(THREADS_VARIABLE)
+    _set_thread_count(count)
+    try:
+        yield
+    finally:
+        _set_thread_count(earlier)
+
+
+def _set_thread_count(count: str | None) -> None:
+    if count is None:
+        os.environ.pop(THREADS_VARIABLE, None)
+    else:
+        os.environ[THREADS_VARIABLE] = count

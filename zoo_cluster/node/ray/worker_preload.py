@@ -4,8 +4,8 @@ import os
 import sys
 from contextlib import ExitStack, suppress
 
+from .. import lost_hosts
 from ..linux.node_dir import MARKER
-from . import lost_connections
 from .import_hook import after_import
 
 TRAIN_CONTROLLER = "ray.train.v2._internal.execution.controller.controller"
@@ -29,4 +29,4 @@ def pace_train() -> None:
 if MARKER in os.environ:
     after_import(TRAIN_CONTROLLER, lambda _: pace_train(), ExitStack())
     with suppress(RuntimeError):  # no thread can be started, which must not end the worker
-        lost_connections.watch(os.environ[MARKER])
+        lost_hosts.watch(os.environ[MARKER])

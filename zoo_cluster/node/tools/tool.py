@@ -15,9 +15,8 @@ from ...wire.immutable import immutable
 from ...wire.messages.agent import AgentEvent
 from ...wire.messages.runner import ApiServerLaunched
 from ...wire.specs import MemoryLimit
-from .. import fork_client, fork_request, versions
+from .. import fork_client, fork_request, memory, versions
 from ..linux import host, procs
-from . import tool_memory
 
 START_TIMEOUT_S = 120.0
 RETRY_DELAY_S = 5.0  # after a failed start; the callers that waited for it get its error
@@ -43,7 +42,7 @@ class ToolSpec:
     name: str
     argv: list[str]
     env: dict[str, str]
-    footprint: tool_memory.Footprint
+    footprint: memory.Footprint
     log_file: str
     is_api_server: bool
 
@@ -81,12 +80,12 @@ class Tool:
         if not versions.has_dashboard():
             raise Unavailable(f"{sys.executable} has only plain Ray. {versions.dashboard_remedy()}")
         processes = procs.below([self._surroundings.agent_pid], procs.scan())
-        used = tool_memory.Footprint(
+        used = memory.Footprint(
             resident=sum(proc.rss for proc in processes),
             proportional=sum(map(procs.proportional_size, processes)),
         )
         _, available = host.memory()
-        shortage = tool_memory.shortage(self._spec.footprint, used, self._surroundings.memory_limit, available)
+        shortage = memory.shortage(self._spec.footprint, used, self._surroundings.memory_limit, available)
         if shortage:
             raise Unavailable(shortage)
 

@@ -5,11 +5,16 @@ import secrets
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
+from ...node import versions
 from ...node.ray import patches
+from ...node.ray.options import UV_RUN_SWITCH
 from ...wire.errors import ConfigError
 from . import call_gate
+from .driver import replaced
 
 DEFAULT_TOKEN_PATH = "~/.ray/auth_token"
 TOKEN_BYTES = 32
@@ -101,3 +106,70 @@ def _before_next_init(step: Callable[[], None]) -> None:
         return ensure_token(*arguments, **keywords)
 
     worker.ensure_token_if_auth_enabled = step_first
+
+
+# When a call to its raylet fails, Ray ends a driver whose parent is pid 1, unless it was told a pid that lives.
+#
+# Before 2.61, Ray reads that pid only once, as it is imported.
+
+
+VARIABLE = "RAY_RAYLET_PID"
+REREAD_SINCE = (2, 61)
+_has_been_disarmed = False
+
+
+def disarm(environment: Environment) -> None:
+    """Call this before Ray is imported, or made to read its settings again."""
+    global _has_been_disarmed
+    environment.set({VARIABLE: str(os.getpid())})
+    if not _is_ray_imported():
+        _has_been_disarmed = True
+
+
+def warn_if_too_late() -> None:
+    if os.getppid() != 1 or _has_been_disarmed or VARIABLE in os.environ or not _is_ray_imported():
+        return
+    if versions.minor(sys.modules["ray"].__version__) >= REREAD_SINCE:
+        return
+    warnings.warn(
+        "This process's parent is pid 1, so Ray may end it when the cluster loses its head. "
+        f"To survive that, set {VARIABLE}=1 before `import ray`, or upgrade to Ray 2.61.",
+        stacklevel=2,
+    )
+
+
+def _is_ray_imported() -> bool:
+    return "ray._raylet" in sys.modules
+
+
+# Keeps Ray from starting workers with uv because the driver runs under `uv run`.
+
+
+def ignore() -> Callable[[], None]:
+    """Applies to this process and its children, unless the user has set Ray's switch. Returns how to undo it."""
+    undo = ExitStack()
+    if UV_RUN_SWITCH in os.environ:
+        return undo.close
+    if patches.IGNORE_UV_RUN.available():  # Ray has read the variable as it was imported
+        undo.enter_context(replaced(import_module("ray._private.ray_constants"), UV_RUN_SWITCH, False))
+    environment = Environment()
+    environment.set({UV_RUN_SWITCH: "0"})
+    undo.callback(environment.restore)
+    return undo.close
+
+
+# This host's accelerators, as Ray counts them.
+
+
+def count_gpus() -> int:
+    """Returns how many NVIDIA GPUs this process may use."""
+    try:
+        from ray._private.accelerators import NvidiaGPUAcceleratorManager
+
+        count = int(NvidiaGPUAcceleratorManager.get_current_node_num_accelerators())
+    except Exception:  # as ray.util.spark does
+        return 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return count
+    return min(count, len([device for device in visible.split(",") if device.strip()]))
