@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -118,11 +119,12 @@ def test_without_ray_default_a_call_names_the_remedy_and_tasks_go_on(start):
     assert sorted(work.on_every_node(ctx, work.hostname)) == lab.HOSTS
 
 
-def test_a_head_on_the_driver_serves_plain_executors_and_its_api_server_comes_back(start):
+def test_a_head_on_the_driver_serves_plain_executors_and_its_api_server_comes_back(start, capfd):
     ctx = start(head="driver")
     assert len(state.list_nodes()) == 3
-    with pytest.raises(RayStateApiException, match=r"dashboard agent cannot start.*pip install"):
+    with pytest.raises(RayStateApiException):
         list(state.get_log(node_id=work.members(ctx)[0].ray_node_id, filename="raylet.out"))
+    wait_for(lambda: re.search(r"dashboard agent cannot start.*pip install", "".join(capfd.readouterr())))
 
     modules = tools.api_server_modules()
     os.kill(os.getpgid(modules[0].pid), signal.SIGKILL)

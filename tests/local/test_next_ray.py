@@ -1,10 +1,13 @@
 """A Ray that is newer than the tested ones. It is simulated by editing a copy of the installed one."""
 
 import json
+import re
 
 import pytest
 from support import drivers
 from support.next_ray import VERSION, NextRay
+
+from zoo_cluster.node.ray import patches
 
 pytestmark = pytest.mark.slow
 JOB = """
@@ -52,18 +55,26 @@ def test_it_starts_the_fast_way_and_names_that_the_driver_misses_cost_only_warni
     assert not seen["is_public"]
     assert seen["warnings"] == []
     assert f"Ray {VERSION} is untested" in output
+    assert "failed a trial" not in output
     for name in renamed:
         assert sum(name in line and " has no " in line for line in output.splitlines()) == 1
 
 
-def test_a_fast_start_that_fails_despite_its_checks_falls_back_with_an_event(sc, next_ray):
+def test_a_fast_start_and_a_drivers_patch_that_fail_despite_their_checks_are_left_out(sc, next_ray):
     next_ray.rename("all_processes")
+    # This Ray has all the names that the driver's gates need, but ends a process that has them.
+    crash = r"\1\n    if type(worker.core_worker).__base__ is not object: os.abort()"
+    next_ray.edit("_private/worker.py", r"(?ms)(^    worker.core_worker = ray._raylet.CoreWorker\(.*?^    \))", crash)
     seen, output = run_job(sc, next_ray)
     assert seen["is_public"]
     (event,) = seen["warnings"]
     assert "falls back to the slower `ray start`" in event
     assert "all_processes" in event
     assert event in output
+    costs = re.findall(
+        r"failed a trial of zoo_cluster's patches \(its process was killed by SIGABRT\), so (.*)\.", output
+    )
+    assert (costs, output.count("failed a trial")) == ([patches.GATE_CALLS.without, patches.EXPLAIN_OUTAGE.without], 2)
 
 
 @pytest.mark.long

@@ -200,6 +200,12 @@ def test_an_agent_names_the_signal_that_ends_it(start_agent):
     assert agent.wait_for(AgentLeaving).reason == "its agent got SIGTERM"
 
 
+def test_the_guard_kills_an_agent_that_stays_suspended_for_the_lease(start_agent):
+    agent = start_agent(lease_ttl=2)
+    os.kill(agent.hello.info.agent_pid, signal.SIGSTOP)
+    agent.wait_for_end()
+
+
 def test_the_fork_server_outlives_a_failed_accept_and_a_failed_fork(monkeypatch):
     unlucky, lucky = socket.socketpair()
     listener = Mock()

@@ -7,8 +7,8 @@ import pytest
 
 DRIVER = """
 import sys, ray
-from zoo_cluster.driver.ray import auto_init
-auto_init.guard(lambda: None)
+from zoo_cluster.driver.ray import session_gates
+session_gates.guard(lambda: None)
 sys.stdout.buffer.write(ray.cloudpickle.dumps(ray.get))
 """
 WORKER = """

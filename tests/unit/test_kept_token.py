@@ -7,7 +7,7 @@ import sys
 PROGRAM = """
 import os, sys, threading, ray
 from zoo_cluster import ClusterError
-from zoo_cluster.driver.ray import auth, call_gate
+from zoo_cluster.driver.ray import environment, call_gate
 
 def has_token():
     return ray._raylet.AuthenticationTokenLoader.instance().has_token(ignore_auth_mode=True)
@@ -17,14 +17,14 @@ def wait_for_good():
     threading.Event().wait()
 
 os.environ["RAY_AUTH_TOKEN"] = "secret"
-auth.reread()
+environment.reread()
 assert has_token()
 gate = call_gate.Gate()
 try:
     gate.call_on_helper(wait_for_good)
 except ClusterError:
     del os.environ["RAY_AUTH_TOKEN"]
-auth.reread()
+environment.reread()
 print(has_token())
 ray._private.worker.ensure_token_if_auth_enabled(None, create_token_if_missing=False)  # as ray.init does
 print(has_token())

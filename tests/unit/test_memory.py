@@ -35,7 +35,7 @@ def test_a_default_store_fits_the_allowance_and_dev_shm():
     chance = random.Random(5)
     for _ in range(2000):
         shm_free = chance.randrange(100 * MIB, 32 * GIB)
-        host = HOST._replace(shm_free=shm_free, cgroup_limit=chance.choice([None, 4 * GIB]))
+        host = replace(HOST, shm_free=shm_free, cgroup_limit=chance.choice([None, 4 * GIB]))
         overhead = chance.choice([None, chance.randrange(2 * GIB, 40 * GIB)])
         budget = memory.budget(cluster(overhead), NODE, host)
         assert memory.MIN_STORE <= budget.object_store <= min(shm_free, budget.total / 2)
@@ -51,7 +51,7 @@ def test_a_store_that_does_not_fit_is_an_error_on_an_executor_and_is_shrunk_on_t
 
 def test_executors_that_share_a_cgroup_share_its_limit():
     node = replace(NODE, executors_on_host=4)
-    assert memory.budget(cluster(), node, HOST._replace(cgroup_limit=16 * GIB)).total < 3 * GIB
+    assert memory.budget(cluster(), node, replace(HOST, cgroup_limit=16 * GIB)).total < 3 * GIB
 
 
 def test_a_tight_driver_container_names_its_setting():
@@ -80,14 +80,14 @@ def pod(overhead=3 * GIB):
 
 def test_with_a_pods_default_dev_shm_the_store_keeps_its_size_on_disk_and_the_lines_to_add_are_named():
     roomy = memory.budget(pod(), NODE, HOST)
-    tight = memory.budget(pod(), NODE, HOST._replace(shm_free=64 * MIB))
+    tight = memory.budget(pod(), NODE, replace(HOST, shm_free=64 * MIB))
     assert (roomy.store_is_on_disk, roomy.advice) == (False, None)
     assert (tight.store_is_on_disk, tight.object_store) == (True, roomy.object_store)
     assert "\nspark.kubernetes.executor.volumes.emptyDir.shm.options.medium Memory" in tight.advice
 
 
 def test_a_dev_shm_that_halves_the_store_is_named():
-    budget = memory.budget(pod(30 * GIB), NODE, HOST._replace(shm_free=GIB))
+    budget = memory.budget(pod(30 * GIB), NODE, replace(HOST, shm_free=GIB))
     assert (budget.store_is_on_disk, budget.object_store < GIB) == (False, True)
     assert "much smaller" in budget.advice
 

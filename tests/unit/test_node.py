@@ -21,13 +21,13 @@ from zoo_cluster.wire.calls import Call, Reply
 from zoo_cluster.wire.event_loop import EventLoop
 from zoo_cluster.wire.messages.agent import PollGcs
 from zoo_cluster.wire.messages.runner import (
-    Daemon,
     DrainRaylet,
     GcsChanged,
     HookOutcome,
+    RayDaemon,
     RayFailed,
     RayStarted,
-    RestartGcs,
+    RelaunchGcs,
     RunHook,
     StartRay,
     StepReached,
@@ -91,7 +91,7 @@ class Rig:
         return runner
 
     def hook_runner(self):
-        runner = self.server.next_runner("node.hook_runner")
+        runner = self.server.next_runner("node.hook")
         runner.job = runner.receive(RunHook)
         return runner
 
@@ -99,7 +99,7 @@ class Rig:
         self.node.set_desired_state(desired)
         runner = self.ray_runner()
         runner.send(StepReached("raylet launched"))
-        runner.send(RayStarted(f"ray-{desired.epoch}", GCS, fast_start=True, daemons=[Daemon(7, "raylet")]))
+        runner.send(RayStarted(f"ray-{desired.epoch}", GCS, fast_start=True, daemons=[RayDaemon(7, "raylet")]))
         self.wait_for(lambda report: report.ray)
         return runner
 
@@ -138,7 +138,7 @@ def test_a_gcs_that_died_is_started_again_once_per_order_and_nothing_is_killed(m
     rig.wait_for(lambda report: report.gcs.failure)
     for attempt in (1, 1, 2):
         rig.node.set_desired_state(replace(RUN_HEAD, gcs_attempt=attempt))
-    assert [runner.receive(RestartGcs).attempt for _ in range(2)] == [1, 2]
+    assert [runner.receive(RelaunchGcs).attempt for _ in range(2)] == [1, 2]
     runner.send(GcsChanged(GcsReport(2), pid=8))
     rig.wait_for(lambda report: report.gcs == GcsReport(2))
     assert (rig.node.report.failure, rig.node.daemons, rig.server.kills) == (None, {7: "raylet", 8: "GCS"}, [])

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import ray
+from support.patch_sites import Source
 
 from zoo_cluster import ClusterError, ConfigError
 from zoo_cluster.driver.ray import driver, environment, session_gates
@@ -22,28 +23,97 @@ from zoo_cluster.wire.views import RayletAddress
 
 RAYLET = RayletAddress("node", 1, "head:1", "ip", "/tmp", "ray-id")
 NAMED = {name: value for name, value in vars(patches).items() if isinstance(value, patches.Patch)}
+ALL = [*NAMED.values(), *patches.PUBLIC_WRAPPERS, *patches.FAST_START]
 NEED_A_SESSION = (patches.READ_MEMBERSHIP, patches.LIVING_OBJECTS)
+# Assignments that change no behaviour of Ray's, or of what it runs on.
+NO_PATCHES = {
+    *("sys.argv", "sys.executable", "start.epilog", "lexer.quotes", "lexer.commenters", "lexer.whitespace_split"),
+    *("_this_thread.in_signal_handler", "_searching.is_on", "cls.* in immutable", "unknown._name_", "unknown._value_"),
+    *("wrapper.__name__", "wrapper.__qualname__", "cls.__doc__", "module.__doc__"),
+    *("batches._bypass_serializer", "relation._relation_id", "context.pythonExec"),  # on objects of PySpark's
+}
 
 
 @pytest.fixture(autouse=True)
 def no_earlier_warnings(monkeypatch):
     monkeypatch.setattr(patches, "_warned", set())
+    monkeypatch.setattr(patches, "_ruled_out", set())
+    monkeypatch.setattr(session_gates, "_plain_auto_init", None)
 
 
 @pytest.mark.corner
 def test_a_supported_ray_passes_every_check():
     release = versions.minor(ray.__version__)
-    for patch in [*NAMED.values(), *patches.FAST_START]:
+    for patch in ALL:
         if patch not in NEED_A_SESSION and release >= patch.since:
             assert patch.missing() is None
 
 
-def test_the_code_consults_every_patch_and_patches_nothing_without_the_list():
-    folder = Path(patches.__file__).parents[2]
-    sources = {path: path.read_text() for path in folder.rglob("*.py")}
-    assert set(re.findall(r"patches\.(\w+)\.available\(\)", "".join(sources.values()))) == set(NAMED)
-    for name, source in sources.items():
-        assert "replaced(" not in source or ".available()" in source, f"list the patch of {name} in patches.py"
+@pytest.fixture(scope="module")
+def texts():
+    return {str(path): path.read_text() for path in Path(patches.__file__).parents[2].rglob("*.py")}
+
+
+def test_the_code_consults_every_patch(texts):
+    consulted = set(re.findall(r"patches\.(\w+)\.available\(\)", "".join(texts.values())))
+    assert consulted == NAMED.keys() - {"GCS_CLIENT"}
+    assert patches.GCS_CLIENT in patches.ON_DRIVER
+
+
+def test_the_list_has_all_that_the_package_changes_and_every_private_name_of_ray_that_it_uses(texts):
+    source = Source(texts)
+    changes = source.changes()
+    listed = {change for patch in ALL for change in patch.changes}
+    unlisted = {change: place for change, place in changes.items() if change not in listed | NO_PATCHES}
+    assert unlisted == {}, "list these under `changes` in patches.py"
+    assert listed - changes.keys() == set(), "the package no longer makes these changes"
+
+    needs = [name for patch in ALL for need in patch.needs + patch.if_present for name in need.split(" or ")]
+    known = [f"{need.partition('(')[0].replace(':', '.')}." for need in needs]
+    unlisted = {
+        name: place
+        for name, place in source.private_names().items()
+        if not any(need.startswith(f"{name}.") or f"{name}.".startswith(need) for need in known)
+    }
+    assert unlisted == {}, "list these under `needs` in patches.py"
+
+
+@pytest.mark.parametrize(
+    ("statement", "change"),
+    [
+        ("ray.get = print", "ray.get"),
+        ("ray._private.node.time = None", "node.time"),  # although a class of ours has that field
+        ("other.time, _ = None, None", "other.time"),
+        ("del find().wait", "find().wait"),
+        ("sys.modules['ray.actor'].exit_actor = print", "actor.exit_actor"),
+        ("setattr(ray, 'get', print)", "ray.get"),
+        ("swap(ray, 'get')", "ray.get"),
+        ("swap(ray, name)", "ray.* in patch"),
+        ("undo.callback(delattr, ray, 'get')", "ray.get"),
+        ("vars(ray)['get'] = print", "ray.get"),
+        ("ray.__dict__.update(get=print)", "ray.* in patch"),
+        ("sys.modules['raydp'] = None", "modules.raydp"),
+        ("ours.time = 1", None),
+    ],
+)
+def test_the_search_sees_each_way_to_patch(statement, change):
+    helpers = "class Ours:\n    time: float\ndef swap(owner, name):\n    setattr(owner, name, None)"
+    user = f"import ray\ndef patch(ours: Ours, other: Any):\n    {statement}"
+    assert list(Source({"helpers": helpers, "user": user}).changes()) == [change] * bool(change)
+
+
+def test_the_search_sees_private_names_however_they_are_imported():
+    text = "def f():\n    from ray._private import state as s\n    s.a, ray._raylet.B(), sys.modules['ray']._c, ray.get"
+    assert Source({"user": text}).private_names().keys() == {"ray._private.state.a", "ray._raylet.B", "ray._c"}
+
+
+def test_a_patch_that_has_failed_its_trial_is_left_out_with_one_warning():
+    with pytest.warns(UserWarning, match=r"failed a trial .*\(it hung\), so a reference .* may name a new") as caught:
+        patches.FRESH_JOB_ID.rule_out("it hung")
+        plain = ray._private.state.next_job_id
+        with driver._fresh_job_id():
+            assert ray._private.state.next_job_id is plain
+    assert len(caught) == 1
 
 
 def test_ray_train_polls_often_on_a_small_cluster_and_never_less_often_than_by_default(monkeypatch):
@@ -84,7 +154,7 @@ def enter(manager):
         ("ray._private.state", "next_job_id", lambda: enter(driver._fresh_job_id()), "may name a new object"),
         ("ray._private.auto_init_hook", "auto_init_ray", lambda: session_gates.guard(print), "no HeadLostError"),
         ("ray.exceptions", "ActorDiedError", lambda: driver.explain_deaths(str)(), "only the events"),
-        ("ray._raylet", "sys", lambda: enter(driver.interrupting_waits(ClusterError)), "may end the process"),
+        ("ray._raylet", "sys", lambda: enter(session_gates.interrupting_waits(ClusterError)), "may end the process"),
         ("ray._raylet", "Config", environment.reread, "keeps the settings"),
         ("ray._private.ray_constants", UV_RUN_SWITCH, lambda: environment.ignore()(), "may need uv"),
     ],

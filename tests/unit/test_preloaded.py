@@ -8,13 +8,14 @@ import pytest
 
 SERVER = """
 import os, sys
-from zoo_cluster.node.ray import fork_safety, preloaded, worker
+from zoo_cluster.node.ray import preload, runtime_env, worker
 worker.preload()
-obstacle = preloaded.import_for_forking(["library"])
+obstacle = preload.import_for_forking(["library"])
 print(repr(obstacle), flush=True)
 for _ in range(0 if obstacle else 2):
     if os.fork() == 0:
-        preloaded.after_fork()
+        for step in worker.after_fork:
+            step()
         print(repr(eval(sys.argv[1], vars(sys.modules["library"]) | globals())), flush=True)
         os._exit(0)
     os.wait()
@@ -85,7 +86,7 @@ def test_the_usual_libraries_are_forked_also_with_threads_of_openblas(in_two_wor
 
 def test_a_variable_that_a_native_library_may_have_read_needs_a_new_interpreter(in_two_workers):
     names = ["XGBOOST_UNKNOWN", "DMLC_LOG_STACK_TRACE_DEPTH"]
-    expression = f"[fork_safety.obstacle_in_variables([name]) for name in {names}]"
+    expression = f"[runtime_env.obstacle_in_variables([name]) for name in {names}]"
     (other, its_own), _ = in_two_workers("import xgboost", expression)
     assert other is None
     assert "libxgboost.so may have read" in its_own

@@ -7,7 +7,6 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 
-import grpc
 import pytest
 import requests
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
@@ -37,20 +36,6 @@ def serving(handle):
 
 def samples_of(text):
     return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-
-
-@pytest.mark.parametrize("length", [0, 1, 126, 127, 128, 254, 255, 256, 1500])
-def test_a_grpc_client_reads_a_refusal_of_any_length(length):
-    message = "x" * length + " 100% é" * (length == 1500)
-
-    def refuse(connection):
-        ports.refuse_grpc(connection, ports.read_head(connection), message)
-
-    with serving(refuse) as address, grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        for _ in range(2):
-            with pytest.raises(grpc.RpcError) as caught:
-                channel.unary_unary("/Logs/List")(b"request", timeout=10)
-            assert (caught.value.code(), caught.value.details()) == (grpc.StatusCode.UNAVAILABLE, message)
 
 
 def test_a_client_that_is_still_uploading_reads_a_refusal_whose_text_stays_text():

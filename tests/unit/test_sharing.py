@@ -158,4 +158,4 @@ def test_the_helpers_of_rays_libraries_are_no_work(actors, free_cpus, is_working
         node_activity=["Busy workers on node."],
         labels={},
     )
-    assert gcs._node_state(node, gcs.by_node(actors)[b"n"]).working is is_working
+    assert gcs._node_state(node, gcs.actors_by_node(actors)[b"n"]).working is is_working

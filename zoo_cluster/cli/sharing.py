@@ -6,7 +6,6 @@ from argparse import Namespace
 
 from ..driver import connect, discovery
 from ..driver import connection_file as files
-from ..node.ray import options as addressing
 from ..node.ray import options as ray_options
 from ..view.text import printable
 from ..wire import network
@@ -32,6 +31,6 @@ def env(options: Namespace) -> None:
         if snapshot.address is None:
             raise ClusterError(f"The cluster is {snapshot.state}, and has no head now.")
         token = from_file.token if from_file else handle.request(api.GetAttachInfo()).token
-    variables = addressing.caller_environment(snapshot.address, os.environ) | ray_options.auth_environment(token)
+    variables = ray_options.caller_environment(snapshot.address, os.environ) | ray_options.auth_environment(token)
     for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")

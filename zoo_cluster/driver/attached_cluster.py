@@ -20,7 +20,7 @@ from . import client_node
 from .attached_session import AttachedSession
 from .connect import open_handle
 from .discovery import ClusterRecord
-from .ray import environment as auth
+from .ray import environment as ray_environment
 from .ray import session_gates, subscriptions
 from .ray_driver import RayDriver
 from .waiting import Waiter
@@ -105,7 +105,7 @@ class AttachedCluster:
         self._node_id = self.handle.request(api.AddClientNode(socket.gethostname(), self._pid))
         reached = replace(self._spec, driver_hosts=[self.handle.controller_ip])  # an agent calls only one address
         client_node.spawn(reached, self._node_id, self.handle.local_ip)
-        environment = auth.Environment()
+        environment = ray_environment.Environment()
         self._undo.callback(environment.restore)
         # This process cannot use the owner's folder itself.
         environment.set({name: self._spec.env.get(name) for name in node_environment.NAMES})

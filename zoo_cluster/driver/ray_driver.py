@@ -16,7 +16,7 @@ from ..storage import program
 from ..wire.errors import ClusterError
 from ..wire.specs import ClusterSpec
 from ..wire.views import RayletAddress
-from .ray import driver, environment, session_gates, trial_dirs
+from .ray import driver, environment, session_gates, trial, trial_dirs
 from .ray.session_gates import Reason, SessionGates
 
 EXPLANATION_LIFE_S = 120.0
@@ -83,6 +83,7 @@ class RayDriver:
             self._gates.close(reason)
             return True
 
+        trial.run(raylet, is_obsolete)
         address_info = driver.connect(raylet, self.init_keywords, gives_up)
         atexit.unregister(sys.modules["ray"].shutdown)  # it sleeps, and a forked child would run it too
         lost_hosts.watch(os.path.dirname(raylet.temp_dir))

@@ -1,22 +1,21 @@
-"""The agent's hold on the fork server, and on the runners that it asks of it."""
+"""The agent's hold on the fork server, from which all of a node's other processes descend, and inherit their variables.
+
+The server is a new interpreter and no fork of the agent, because it must have the node's environment from its start.
+"""
 
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
-from ..wire import codec
-from ..wire.channel import Channel
-from ..wire.event_loop import EventLoop
 from ..wire.specs import ClusterSpec, NodeSpec
 from . import bundle, executor, fork_client, fork_request
 from .linux import procs
 from .linux.node_dir import MARKER, NodeDir, write_private
 from .ray import options as ray_options
-from .runner_link import LOCAL_SECRET
 
 ARCHIVE_NAME = "code.zip"
 _RUN_SERVER = ";".join(
@@ -27,6 +26,21 @@ _RUN_SERVER = ";".join(
         "main(int(sys.argv[1]),int(sys.argv[2]),sys.argv[3],sys.argv[4]!='0')",
     ]
 )
+
+
+def node_environment(cluster: ClusterSpec, node: NodeSpec) -> dict[str, str]:
+    """The setting `env` overrides the Spark task's variables, and those override our defaults for Ray."""
+    env = {**ray_options.node_environment(cluster), **os.environ, **cluster.env}
+    if "PYTHONPATH" in cluster.env:
+        paths = [cluster.env["PYTHONPATH"], os.environ.get("PYTHONPATH")]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    env.setdefault("RAY_NODE_TYPE_NAME", "driver" if node.on_driver else node.group)  # `ray status` counts by it
+    if not node.on_driver:
+        env |= ray_options.group_environment(node, env)
+    if node.gpus is not None:
+        env["CUDA_VISIBLE_DEVICES"] = executor.visible_devices(node.gpus)
+    env |= ray_options.NO_USAGE_REPORT  # an image or a shell may have turned it on for some other Ray
+    return ray_options.with_worker_preload(env) | ray_options.auth_environment(cluster.token)
 
 
 class Forker(Protocol):
@@ -40,7 +54,7 @@ class Forker(Protocol):
 
 
 class ForkServer:
-    """The process of `forkserver.py`, which is started again if it has died."""
+    """The process of `forkserver.py`. Only the agent's loop may call it. A `fork` starts it again if it has died."""
 
     def __init__(self, node_dir: NodeDir, archive: bytes, env: dict[str, str], cores: int) -> None:
         write_private(node_dir.file(ARCHIVE_NAME), archive)
@@ -94,67 +108,3 @@ class ForkServer:
         """Collects the agent's children that have ended."""
         self.is_running()  # first, so that Popen sees its own child end
         procs.reap()
-
-
-class Child:
-    """The agent's end of the link to one runner. After `close` neither callback is called."""
-
-    def __init__(
-        self,
-        loop: EventLoop,
-        link: socket.socket,
-        expected: Any,
-        on_message: Callable[[Any], None],
-        on_exit: Callable[[], None],
-    ) -> None:
-        self._loop = loop
-        self._channel = Channel(link, LOCAL_SECRET, caller=False)
-        self._expected = expected
-        self._on_message = on_message
-        self._on_exit = on_exit
-        self._closed = False
-        self._watch()
-
-    def send(self, message: codec.Message) -> None:
-        self._channel.send(message)
-        self._watch()
-
-    def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._loop.forget(self._channel.socket)
-            self._channel.close()
-
-    def _watch(self) -> None:
-        self._loop.watch(self._channel.socket, self._on_ready, write=bool(self._channel.wire.outgoing))
-
-    def _on_ready(self) -> None:
-        try:
-            self._channel.flush()
-            messages = [codec.decode(self._expected, encoded) for encoded in self._channel.read()]
-        except OSError:  # a runner that breaks the protocol is as good as dead
-            self.close()
-            self._on_exit()
-            return
-        self._watch()
-        for message in messages:
-            if not self._closed:
-                self._on_message(message)
-
-
-# The environment of a node's processes.
-
-
-def node_environment(cluster: ClusterSpec, node: NodeSpec) -> dict[str, str]:
-    """The setting `env` overrides the Spark task's variables, and those override our defaults for Ray."""
-    env = {**ray_options.node_environment(cluster), **os.environ, **cluster.env}
-    if "PYTHONPATH" in cluster.env:
-        paths = [cluster.env["PYTHONPATH"], os.environ.get("PYTHONPATH")]
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    env.setdefault("RAY_NODE_TYPE_NAME", "driver" if node.on_driver else node.group)  # `ray status` counts by it
-    if not node.on_driver:
-        env |= ray_options.group_environment(node, env)
-    if node.gpus is not None:
-        env["CUDA_VISIBLE_DEVICES"] = executor.visible_devices(node.gpus)
-    env |= ray_options.NO_USAGE_REPORT  # an image or a shell may have turned it on for some other Ray
-    return ray_options.with_worker_preload(env) | ray_options.auth_environment(cluster.token)

@@ -1,18 +1,28 @@
-"""The threads that touch the disk for the agent. If its loop stalled, the controller would give up the node."""
+"""The agent's use of the disk: the threads that touch it, and the log files that they read and trim.
+
+The agent's loop never touches the disk. If that stalled, the controller would hear nothing, and give up a node whose
+tasks may be running well.
+"""
 
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from ..wire.event_loop import EventLoop
+from ..wire.immutable import immutable
 from ..wire.messages.agent import LogChunk
 from ..wire.worker import Worker
 from .linux.node_dir import NodeDir
 
 Result = TypeVar("Result")
 MAX_BACKLOG = 4
+OUTPUT = "node.log"
+EXPLAIN_FAILURES = (OUTPUT, "raylet.err", "gcs_server.err", "raylet.out", "gcs_server.out")
+MAX_OUTPUT_BYTES = 4 * 2**20
+MAX_FOLDER_BYTES = 512 * 2**20
+MAX_FILES = 4000
 
 
 class DiskWorker(Worker):
@@ -63,23 +73,20 @@ class Disk:
         self.files.submit(write)
 
 
-# A node's log files: read in bounded pieces, and kept from growing without end. All of this touches the disk.
+# The logs.
 
 
-OUTPUT = "node.log"
-EXPLAIN_FAILURES = (OUTPUT, "raylet.err", "gcs_server.err", "raylet.out", "gcs_server.out")
-MAX_OUTPUT_BYTES = 4 * 2**20
-MAX_FOLDER_BYTES = 512 * 2**20
-MAX_FILES = 4000
+@immutable
+class ReadLimit:
+    """How much one read may return, and from which files."""
 
-
-class ReadLimit(NamedTuple):
     bytes_per_file: int
     bytes_in_all: int
     name_prefixes: tuple[str, ...] = ("",)
 
 
-class _LogFile(NamedTuple):
+@immutable
+class _LogFile:
     name: str
     path: str
     size: int
@@ -87,6 +94,8 @@ class _LogFile(NamedTuple):
 
 
 class Logs:
+    """The agent's output and Ray's log folder. Every method touches the disk, so call it on a `DiskWorker`."""
+
     def __init__(self, node_dir: NodeDir) -> None:
         self._output = node_dir.file(OUTPUT)
         self._ray_folder = node_dir.file("ray/session_latest/logs")

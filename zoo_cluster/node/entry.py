@@ -1,4 +1,7 @@
-"""Turns a new interpreter into a detached guard with an agent under it."""
+"""Turns a new interpreter, from a Spark task or a user's process, into a detached guard with an agent below it.
+
+The starter waits only for the first fork. From then on output goes to the node's folder, and errors to the controller.
+"""
 
 import os
 import resource

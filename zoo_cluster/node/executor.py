@@ -1,4 +1,8 @@
-"""What a Spark task can find out about its executor. Spark tells a Python task no executor id."""
+"""What a Spark task finds out about its executor, and which of its surroundings it hands to an agent.
+
+Spark tells a Python task no executor id, so that comes from the command line of the JVM above it. A user's process
+calls `environment` too, for the agent on its own host.
+"""
 
 import os
 import pkgutil
@@ -8,8 +12,8 @@ import sys
 import sysconfig
 from importlib.machinery import PathFinder
 from itertools import pairwise
-from typing import NamedTuple
 
+from ..wire.immutable import immutable
 from .linux import procs
 
 # Spark's thread limit, its secret, and what leads to some other Ray.
@@ -18,9 +22,11 @@ DROPPED_VARIABLES = frozenset(
 )
 # Under Kubernetes' statefulset and deployment allocators, an executor asks the driver for its id after it has started.
 _UNASSIGNED_ID = "EXECID"
+_PRINT_PATH = "import os,sys;sys.stdout.buffer.write(os.fsencode('\\0'.join(['',*sys.path,''])))"
 
 
-class Whereabouts(NamedTuple):
+@immutable
+class Whereabouts:
     """Where a task runs."""
 
     executor: str  # its id, which is "driver" in local mode
@@ -94,12 +100,7 @@ def _shares_our_folder(proc: procs.Proc) -> bool:
         return False
 
 
-def environment(keep: list[str]) -> dict[str, str]:
-    """Returns this task's environment for an agent, without those of DROPPED_VARIABLES that are not in `keep`."""
-    dropped = DROPPED_VARIABLES.difference(keep)
-    env = {name: value for name, value in os.environ.items() if name not in dropped}
-    env["PYTHONPATH"] = for_new_interpreter()
-    return env
+# What a node inherits.
 
 
 def visible_devices(addresses: list[str]) -> str:
@@ -115,16 +116,20 @@ def visible_devices(addresses: list[str]) -> str:
     return ",".join(addresses)
 
 
-# The PYTHONPATH with which a node imports what its Spark task, or the driver, would import. That process runs this.
-#
-# Python puts PYTHONPATH before site-packages. So it is the place for what is before them here: py-files, a PEX's wheels,
-# pyspark.zip. A folder that comes after them would move to the front, and could hide a newer library there.
+def environment(keep: list[str]) -> dict[str, str]:
+    """Returns this task's environment for an agent, without those of DROPPED_VARIABLES that are not in `keep`."""
+    dropped = DROPPED_VARIABLES.difference(keep)
+    env = {name: value for name, value in os.environ.items() if name not in dropped}
+    env["PYTHONPATH"] = _python_path()
+    return env
 
 
-_PRINT_PATH = "import os,sys;sys.stdout.buffer.write(os.fsencode('\\0'.join(['',*sys.path,''])))"
+def _python_path() -> str:
+    """Returns the PYTHONPATH with which a new interpreter imports what this one would.
 
-
-def for_new_interpreter() -> str:
+    Python puts PYTHONPATH before site-packages. So it is the place for what is before them here: py-files, a PEX's
+    wheels, pyspark.zip. A folder that comes after them would move to the front, and could hide a newer library there.
+    """
     site_folders = _site_folders()
     entries = _entries()
     first_site = next((index for index, entry in enumerate(entries) if entry in site_folders), len(entries))

@@ -1,9 +1,15 @@
-"""A request to the fork server, as the forked child reads it. `fork_client.py` is the caller's side."""
+"""A request to the fork server, as the forked child reads it. `fork_client.py` is the caller's side.
+
+Every kind of child loads this, each worker too, so it stays small.
+"""
 
 import marshal
 import os
+import runpy
 import socket
-from typing import NamedTuple
+import sys
+
+from ..wire.immutable import immutable
 
 SOCKET_NAME = "fork"  # both are in the node's folder
 CLIENT_SCRIPT_NAME = "fork_client.py"
@@ -11,7 +17,8 @@ BACKLOG = 1024
 MAX_DESCRIPTORS = 8
 
 
-class ForkRequest(NamedTuple):
+@immutable
+class ForkRequest:
     job: str  # a module of this package that has `run(request)`
     argv: list[str]
     env: dict[bytes, bytes]
@@ -28,3 +35,9 @@ def receive(link: socket.socket) -> ForkRequest:
     with link.makefile("rb") as stream:
         job, argv, env = marshal.load(stream)
     return ForkRequest(job, argv, env, link, output=descriptors[:2], extra_descriptors=descriptors[2:])
+
+
+def run_script(argv: list[str]) -> None:
+    """Runs one of Ray's scripts in this forked process, as `python script ...` would in a new one."""
+    sys.argv = argv
+    runpy.run_path(argv[0], run_name="__main__")

@@ -1,4 +1,11 @@
-"""The root of a node's session: it imports Ray once, and forks every Python process of the node."""
+"""The fork server, the root of a node's session: it imports Ray once, and forks every Python process of the node.
+
+Most of Ray's start-up time goes to imports. The server makes them while the node waits for the head, and then the Ray
+runner and each worker cost only a fork. It must have no thread and no open channel, because a fork would lose those.
+
+A request names a module of this package, and the child calls that module's `run(request)`. The server itself reads
+nothing from a caller, so no request can stall or break it. If the agent dies, it kills the node and removes its folder.
+"""
 
 import gc
 import os

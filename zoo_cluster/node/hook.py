@@ -1,35 +1,43 @@
-"""The agent's hold on a running pre_hook or health_check."""
+"""The user's pre_hook and health_check, as the agent and the hook runner see them.
+
+A hook may hang, crash, or import anything, so it never runs in the agent. The runner calls it once, or at intervals,
+and reports each outcome. The agent keeps the time.
+"""
 
 import base64
 import functools
 import os
-import pickle
+import socket
 import subprocess
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 from ..wire.calls import refuse
 from ..wire.errors import Evacuate
 from ..wire.event_loop import EventLoop
 from ..wire.messages.runner import FromHookRunner, HookOutcome, HookStarted, RunHook
 from ..wire.specs import HookSpec
-from .children import Child, Forker
 from .fork_request import ForkRequest
 from .linux import procs
-from .runner_link import RunnerLink
+from .runner_link import RunnerHandle, RunnerLink
+
+MAX_REASON_CHARS = 500
+MAX_ERROR_CHARS = 1000
+HookFunction = Callable[[], object]
+
+
+# In the agent.
 
 
 class Hook:
-    """Runs a hook in a runner, and passes on each call's outcome. A call that outlasts `timeout_s` is killed."""
+    """Gives the job to the runner at `link`, and passes on each outcome. A call that outlasts `timeout_s` is killed."""
 
     def __init__(
         self,
         loop: EventLoop,
-        server: Forker,
+        link: socket.socket,
         job: RunHook,
         timeout_s: float,
         on_outcome: Callable[[HookOutcome], None],
@@ -41,7 +49,7 @@ class Hook:
         self._process = (0, 0)  # known before any timeout is set
         self._finished_calls = 0
         self.has_ended = False
-        self._runner = Child(loop, server.fork("node.hook"), FromHookRunner, self._on_message, self._on_exit)
+        self._runner = RunnerHandle(loop, link, FromHookRunner, self._on_message, self._on_exit)
         self._runner.send(job)
 
     def close(self) -> None:
@@ -67,7 +75,7 @@ class Hook:
         self._fail("its process died")
 
     def _expect_outcome_within(self, delay_s: float) -> None:
-        self._loop.call_later(delay_s, partial(self._kill_if_stuck, self._finished_calls))
+        self._loop.call_later(delay_s, functools.partial(self._kill_if_stuck, self._finished_calls))
 
     def _kill_if_stuck(self, finished_calls: int) -> None:
         if self.has_ended or self._finished_calls > finished_calls:
@@ -83,12 +91,7 @@ class Hook:
         self._on_outcome(HookOutcome(error=error))
 
 
-# Runs the user's pre_hook or health_check, in a process of its own.
-
-
-MAX_REASON_CHARS = 500
-MAX_ERROR_CHARS = 1000
-HookFunction = Callable[[], object]
+# In the hook runner.
 
 
 def run(request: ForkRequest) -> None:
@@ -124,11 +127,14 @@ def _call(load: Callable[[], HookFunction], *, result_counts: bool) -> HookOutco
 
 def _load(hook: HookSpec) -> HookFunction:
     if hook.pickled is not None:
+        import pickle  # the agent has no use for it
+
         return pickle.loads(base64.b64decode(hook.pickled))
+    assert hook.command is not None
     return functools.partial(_run_command, hook.command)
 
 
-def _run_command(command: Any) -> None:
+def _run_command(command: str | list[str]) -> None:
     exit_code = subprocess.call(command, shell=isinstance(command, str))
     if exit_code:
         raise RuntimeError(f"the command {procs.describe_exit(exit_code)}")

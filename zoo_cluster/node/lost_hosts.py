@@ -1,4 +1,15 @@
-"""The file in a node's folder that lists the cluster's lost hosts. The agent writes it, and Ray's processes read it."""
+"""Ends the calls to a lost host, so that Ray retries its tasks. The agent lists; drivers and workers act.
+
+Ray does not fail a call that is under way when its node is marked dead. Quicker gRPC pings would, but the peer process
+itself must answer those, so calls to a process that is only suspended would fail too. Instead:
+
+1. The controller lists an address in every `DesiredState` for two minutes, once it has declared a node there lost and
+   Ray has marked that node dead. Any earlier, Ray would use up its retries on the same address.
+2. The agent writes the list to lost-hosts.json, with the time at which it learned of each address.
+3. A thread in each driver and worker reads that file every second. That costs about 20 KB and 0.02% of a core.
+4. The thread shuts down Ray's sockets to such an address that have been silent since then, or whose attempt to connect
+   has had no answer for a second. It tells them from the user's sockets by their TCP_USER_TIMEOUT.
+"""
 
 import ipaddress
 import os
@@ -12,8 +23,21 @@ from contextlib import contextmanager, suppress
 from .linux.node_dir import read_record, write_record
 
 FILE_NAME = "lost-hosts.json"
-
 LostHosts = dict[str, float]  # an address, and the `time.monotonic()` at which the agent heard of its loss
+# gRPC makes it the TCP_USER_TIMEOUT of each socket that Ray connects, and by that we know them.
+TIMEOUT_VARIABLE = "RAY_grpc_client_keepalive_timeout_ms"
+IDLE_INTERVAL_S = 1.0
+BUSY_INTERVAL_S = 0.5
+_SO_PEERNAME = 28  # unlike getpeername(), it also answers while the socket connects
+_ADDRESS_LAYOUTS: dict[int, struct.Struct] = {
+    socket.AF_INET: struct.Struct("4x4s8x"),  # sin_addr in struct sockaddr_in
+    socket.AF_INET6: struct.Struct("8x16s4x"),  # sin6_addr in struct sockaddr_in6
+}
+_TCP_INFO = struct.Struct("=BxB49xII")  # tcpi_state, tcpi_retransmits, tcpi_last_data_recv and tcpi_last_ack_recv
+_ESTABLISHED = 1
+_SYN_SENT = 2
+
+_watchers: dict[str, threading.Thread] = {}  # by the node's folder
 
 
 def write(node_dir: str, hosts: LostHosts) -> None:
@@ -28,19 +52,6 @@ def write(node_dir: str, hosts: LostHosts) -> None:
 def read(node_dir: str) -> LostHosts:
     record = read_record(os.path.join(node_dir, FILE_NAME))
     return record["hosts"] if record else {}
-
-
-# Ends the connections of a driver or worker to lost hosts, so that Ray retries the tasks that ran there.
-#
-# Ray does not fail a call that is under way when its node is marked dead. It waits for a ping to go unanswered, and
-# quicker pings would also give up on a process that is only stopped.
-
-
-# gRPC makes it the TCP_USER_TIMEOUT of each socket that Ray connects, and by that we know them.
-TIMEOUT_VARIABLE = "RAY_grpc_client_keepalive_timeout_ms"
-IDLE_INTERVAL_S = 1.0
-BUSY_INTERVAL_S = 0.5
-_watchers: dict[str, threading.Thread] = {}  # by the node's folder
 
 
 def watch(node_dir: str) -> None:
@@ -61,27 +72,8 @@ def _follow(node_dir: str, timeout_ms: int) -> None:
         hosts = read(node_dir)
         if hosts:
             with suppress(OSError):  # such as a lack of descriptors
-                _shut_down(hosts, timeout_ms)
+                shut_down(hosts, timeout_ms)
         time.sleep(BUSY_INTERVAL_S if hosts else IDLE_INTERVAL_S)
-
-
-def _shut_down(hosts: LostHosts, timeout_ms: int) -> None:
-    # few workers ever need it
-
-    shut_down(hosts, timeout_ms)
-
-
-# Shuts down this process's TCP connections to hosts that are gone, so that the code which owns them sees an error.
-
-
-_SO_PEERNAME = 28  # unlike getpeername(), it also answers while the socket connects
-_ADDRESS_LAYOUTS: dict[int, struct.Struct] = {
-    socket.AF_INET: struct.Struct("4x4s8x"),  # sin_addr in struct sockaddr_in
-    socket.AF_INET6: struct.Struct("8x16s4x"),  # sin6_addr in struct sockaddr_in6
-}
-_TCP_INFO = struct.Struct("=BxB49xII")  # tcpi_state, tcpi_retransmits, tcpi_last_data_recv and tcpi_last_ack_recv
-_ESTABLISHED = 1
-_SYN_SENT = 2
 
 
 def shut_down(hosts: LostHosts, user_timeout_ms: int) -> None:

@@ -1,7 +1,12 @@
-"""How much memory a node and its object store get. All sizes are in bytes."""
+"""How much memory a node, its object store and its tools get. It measures nothing itself. All sizes are in bytes.
+
+Ray would size itself from the whole host or cgroup, of which the JVM and other executors have most. The agent gives it
+the first of these that applies: `ray_node_memory`, or the node's share, by cores, of what the container leaves beside
+the JVM, of what the cgroup leaves, or of the host. The driver uses the same figures to warn before anything starts.
+"""
 
 import math
-from typing import NamedTuple
+from dataclasses import replace
 
 from ..wire.errors import StartupError
 from ..wire.immutable import immutable
@@ -21,7 +26,10 @@ DRIVER_FRACTION = 0.5  # of its host or cgroup; the rest is for the user's own p
 ADVICE_STEP_MIB = 128
 
 
-class Host(NamedTuple):
+@immutable
+class Host:
+    """What the node's host has, as the agent measures it just before a start."""
+
     cpus: int
     total: int
     available: int
@@ -29,7 +37,10 @@ class Host(NamedTuple):
     cgroup_limit: int | None
 
 
-class Budget(NamedTuple):
+@immutable
+class Budget:
+    """A node's memory, divided."""
+
     total: int
     object_store: int
     tasks: int  # Ray's `memory` resource
@@ -37,13 +48,15 @@ class Budget(NamedTuple):
     advice: str | None = None  # it has no figure of this host, so that a cluster says it once
 
 
-class _Store(NamedTuple):
+@immutable
+class _Store:
     size: int
     is_on_disk: bool = False
     advice: str | None = None
 
 
-class _Allowance(NamedTuple):
+@immutable
+class _Allowance:
     size: int
     remedy: str  # how to get more
 
@@ -168,13 +181,13 @@ def _default_store(cluster: ClusterSpec, node: NodeSpec, host: Host, total: int)
         return store
     outcome = "is a file on disk, which is slower" if store.is_on_disk else "is much smaller than its memory allows"
     advice = f"/dev/shm is small, so a node's object store {outcome}. {_shm_remedy(cluster, node)}"
-    return store._replace(advice=advice)
+    return replace(store, advice=advice)
 
 
 def _capped_store(cluster: ClusterSpec, node: NodeSpec, host: Host, wanted: int) -> _Store:
     store = _within_shm(cluster, node, host, max(MIN_STORE, wanted))
     advice = "The object store that was asked for does not fit /dev/shm or a node's memory, so it is made smaller."
-    return store._replace(advice=advice)
+    return replace(store, advice=advice)
 
 
 def _within_shm(cluster: ClusterSpec, node: NodeSpec, host: Host, wanted: int) -> _Store:
@@ -207,10 +220,7 @@ def _check_store(cluster: ClusterSpec, node: NodeSpec, asked: int, host: Host, a
         )
 
 
-# Whether a node has the memory to start one of Ray's tools.
-
-
-MIB = 2**20
+# Ray's tools, which start later, and only if they fit.
 
 
 @immutable

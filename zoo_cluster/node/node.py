@@ -1,4 +1,12 @@
-"""The life cycle of one Ray node: its agent starts, watches, drains and ends it as the controller desires."""
+"""The life cycle of one Ray node: its agent starts, watches, drains and ends it as the controller desires.
+
+The controller sends no steps, only the whole `DesiredState`. `_advance` compares that with the `NodeReport`, and takes
+the one step that is due: pre_hook, start, a new GCS, a drain. An *epoch* is one start that the controller has asked
+for. A failure ends the epoch, and the controller decides what follows.
+
+The agent repairs two failures within an epoch, so that the controller sees only a longer start and the reason: a fast
+start that does not work falls back to `ray start`, and a GCS that cannot use its store runs without one.
+"""
 
 import itertools
 import os
@@ -23,7 +31,7 @@ from ..wire.messages.runner import (
     Preload,
     RayFailed,
     RayStarted,
-    RestartGcs,
+    RelaunchGcs,
     RunHook,
     RunnerRequest,
     StartRay,
@@ -32,7 +40,7 @@ from ..wire.messages.runner import (
 from ..wire.reports import GCS, HealthResult, NodeReport, RayInfo
 from ..wire.specs import ClusterSpec, DesiredState, HookSpec, NodeSpec
 from . import memory, preflight, versions
-from .children import Child, Forker
+from .children import Forker
 from .disk import Disk
 from .hook import Hook
 from .linux import host, procs
@@ -40,6 +48,7 @@ from .linux.node_dir import NodeDir, remove_tree
 from .memory import Budget
 from .ray import gcs_store
 from .ray import options as ray_options
+from .runner_link import RunnerHandle
 
 NOT_RUNNING = "Ray is not running on this node"
 MAX_FAILURE_CHARS = 2000
@@ -52,13 +61,13 @@ OnReply = Callable[[Reply], None]
 
 
 @dataclass
-class _Start:
+class _RayStart:
     """One start of Ray, from the clearing of its folders until it is killed."""
 
     gcs_address: str | None
     resumes_gcs: bool = False
     gcs_attempt: int = 0  # the last that the runner was told of
-    runner: Child | None = None
+    runner: RunnerHandle | None = None
     options: ray_options.Options = field(default_factory=dict)
     block_store_port: int = 0
     metrics_ports: list[int] = field(default_factory=list)
@@ -68,7 +77,11 @@ class _Start:
 
 
 class RayNode:
-    """`report` is what the controller must know of the current epoch. `on_change` is called whenever that changes."""
+    """Lives on the agent's loop, and never blocks it: Ray is behind the runner, and the disk behind threads.
+
+    `report` is what the controller must know of the current epoch. `on_change` is called whenever that changes.
+    A callback first checks that its `_RayStart` is still the current one, because Ray may have been killed meanwhile.
+    """
 
     def __init__(
         self,
@@ -94,7 +107,7 @@ class RayNode:
         self._ports = network.Ports(cluster.port_range, cluster.named_ports)
         self._call_ids = itertools.count()
         self._desired = DesiredState(epoch=0, run_ray=False)
-        self._start: _Start | None = None
+        self._start: _RayStart | None = None
         self._hook: Hook | None = None
         self._due_pre_hook = cluster.pre_hook
         self._last_drain_attempt = 0
@@ -195,7 +208,8 @@ class RayNode:
 
     def _run_hook(self, job: RunHook, on_outcome: Callable[[HookOutcome], None]) -> None:
         try:
-            self._hook = Hook(self._loop, self._server, job, self._cluster.hook_timeout, on_outcome)
+            link = self._server.fork("node.hook")
+            self._hook = Hook(self._loop, link, job, self._cluster.hook_timeout, on_outcome)
         except OSError as error:
             self._hook = None
             on_outcome(HookOutcome(error=f"its process did not start: {error}"))
@@ -211,12 +225,12 @@ class RayNode:
             self._fail(f"pre_hook failed: {problem}")
         self._advance()
 
-    def _run_health_check(self, start: _Start) -> None:
+    def _run_health_check(self, start: _RayStart) -> None:
         if self._cluster.health_check and start is self._start:
             job = RunHook(self._cluster.health_check, self._cluster.health_interval)
             self._run_hook(job, partial(self._on_health_outcome, start))
 
-    def _on_health_outcome(self, start: _Start, outcome: HookOutcome) -> None:
+    def _on_health_outcome(self, start: _RayStart, outcome: HookOutcome) -> None:
         previous = self.report.health
         failures = previous.failures_in_a_row + 1 if outcome.error else 0
         evacuate = outcome.evacuate or previous.evacuate  # it cannot be taken back
@@ -227,7 +241,7 @@ class RayNode:
     # Ray.
 
     def _start_ray(self) -> None:
-        start = _Start(self._desired.gcs_address, self._desired.resume_gcs)
+        start = _RayStart(self._desired.gcs_address, self._desired.resume_gcs)
         self._start = start
 
         def on_cleared(discarded: list[str]) -> None:
@@ -246,7 +260,7 @@ class RayNode:
         discard = partial(_discard_old_folders, self._node_dir, keep_gcs_store=start.resumes_gcs)
         self._disk.files.call(discard, on_cleared, on_error)
 
-    def _launch_runner(self, start: _Start) -> None:
+    def _launch_runner(self, start: _RayStart) -> None:
         cluster = self._cluster
         path = self._node_dir.path
         kept_ports = self._head_ports if start.resumes_gcs else {}
@@ -260,7 +274,7 @@ class RayNode:
             start.block_store_port = block_listener.getsockname()[1]
             link = self._server.fork("node.ray_runner", [block_listener.fileno()])
         on_message = partial(self._on_runner_message, start)
-        start.runner = Child(self._loop, link, FromRayRunner, on_message, partial(self._on_runner_exit, start))
+        start.runner = RunnerHandle(self._loop, link, FromRayRunner, on_message, partial(self._on_runner_exit, start))
         in_cgroup = host.cgroup_memory_limit() is not None
         job = StartRay(
             start.options,
@@ -276,7 +290,7 @@ class RayNode:
         )
         start.runner.send(job)
 
-    def _on_runner_message(self, start: _Start, message: FromRayRunner) -> None:
+    def _on_runner_message(self, start: _RayStart, message: FromRayRunner) -> None:
         match message:
             case StepReached():
                 self._on_step(start, message.name)
@@ -296,16 +310,16 @@ class RayNode:
             case _:
                 refuse(message)
 
-    def _on_runner_exit(self, start: _Start) -> None:
+    def _on_runner_exit(self, start: _RayStart) -> None:
         start.runner = None
         self._on_ray_failed(RayFailed("the process that leads its Ray daemons died"))
 
-    def _on_step(self, start: _Start, name: str) -> None:
+    def _on_step(self, start: _RayStart, name: str) -> None:
         self._steps.append((name, time.monotonic()))
         if self._is_on_trial:
             self._loop.call_later(TRIAL_TIMEOUT_S, partial(self._on_trial_timeout, start))
 
-    def _on_trial_timeout(self, start: _Start) -> None:
+    def _on_trial_timeout(self, start: _RayStart) -> None:
         if self._is_on_trial and start is self._start:
             self._fall_back(f"Ray was not up after {TRIAL_TIMEOUT_S:g} s")
 
@@ -327,14 +341,14 @@ class RayNode:
         self._kill_ray()
         self._advance()
 
-    def _restart_gcs(self, start: _Start, attempt: int) -> None:
+    def _restart_gcs(self, start: _RayStart, attempt: int) -> None:
         assert start.runner  # its end is a failure
         start.gcs_attempt = attempt
         if start.api_server:  # a new GCS would send it no news; the next call starts it again
             procs.kill(*start.api_server)
-        start.runner.send(RestartGcs(attempt))
+        start.runner.send(RelaunchGcs(attempt))
 
-    def _on_gcs_changed(self, start: _Start, change: GcsChanged) -> None:
+    def _on_gcs_changed(self, start: _RayStart, change: GcsChanged) -> None:
         start.daemons = {pid: name for pid, name in start.daemons.items() if name != GCS}
         if change.pid is not None:
             start.daemons[change.pid] = GCS
@@ -355,7 +369,7 @@ class RayNode:
             self._fail(f"{error} It needs `ray start`, because its fast start failed: {reason}")
         self._advance()
 
-    def _on_ray_started(self, start: _Start, started: RayStarted) -> None:
+    def _on_ray_started(self, start: _RayStart, started: RayStarted) -> None:
         self._is_on_trial = False
         start.daemons = {daemon.pid: daemon.name for daemon in started.daemons}
         self._head_ports = ray_options.head_ports(start.options)
@@ -377,11 +391,11 @@ class RayNode:
             self._loop.call_later(PRELOAD_DELAY_S, partial(self._start_preload_server, start))
         self._advance()
 
-    def _start_preload_server(self, start: _Start) -> None:
+    def _start_preload_server(self, start: _RayStart) -> None:
         if start is self._start:
             with suppress(OSError):  # the fork server has died, which ends this start too
                 link = self._server.fork("node.ray.preload")
-                server = Child(self._loop, link, AgentEvent, self._on_event, on_exit=lambda: None)
+                server = RunnerHandle(self._loop, link, AgentEvent, self._on_event, on_exit=lambda: None)
                 server.send(Preload(self._cluster.preload, self._node_dir.path))
 
     def _drain(self, request: DrainRaylet, attempt: int) -> None:

@@ -1,4 +1,7 @@
-"""Finds out, without starting Ray, why it could not run here."""
+"""Finds out, without starting Ray, why it could not run here. The agent runs it first, as does `examine`.
+
+Ray meets these limits with a crash or a hang that names no cause. Each check first raises the soft limit if it may.
+"""
 
 import os
 import resource

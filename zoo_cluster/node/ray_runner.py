@@ -1,4 +1,8 @@
-"""The one process of a node that talks to Ray: it starts the daemons, sees them die, and asks the GCS."""
+"""The Ray runner, the one process of a node that talks to Ray: it starts the daemons, sees them die, and asks the GCS.
+
+Ray's calls can hang for good on a dead head, or end their process. So neither the agent nor the controller makes any.
+The runner also serves the node's blocks and holds the ports of Ray's tools, because those end with the same start.
+"""
 
 import os
 import socket
@@ -26,11 +30,11 @@ from ..wire.messages.agent import (
     WithdrawRequest,
 )
 from ..wire.messages.runner import (
-    Daemon,
     DrainRaylet,
+    RayDaemon,
     RayFailed,
     RayStarted,
-    RestartGcs,
+    RelaunchGcs,
     RunnerRequest,
     StartRay,
     StepReached,
@@ -41,8 +45,7 @@ from . import block_store
 from .fork_request import ForkRequest
 from .linux import procs
 from .ray import fast_start, gcs_store, log_stream, patches, public_start, worker
-from .ray import options as addressing
-from .ray import options as raylet_command
+from .ray import options as ray_options
 from .ray.gcs import Gcs
 from .ray.gcs_store import GcsProcess
 from .ray.options import Options
@@ -51,6 +54,10 @@ from .tools.ports import ToolPorts
 from .tools.tool import Surroundings
 
 DAEMON_NAMES = {"raylet": "raylet", "gcs_server": GCS}  # by the name of the process
+SPEED_TEST_S = 0.25
+COMPRESSED_BYTES = 2**16
+COPIED_BYTES = 2**24
+WRITTEN_BYTES = 2**22
 
 
 def run(request: ForkRequest) -> None:
@@ -85,10 +92,10 @@ class RayRunner:
         self._report_step("Ray imported")
         procs.become_subreaper()  # `ray start` exits, and leaves its daemons to us
         os.environ.update(self._job.env)
-        os.environ.update(addressing.caller_environment(self._gcs_address, os.environ))
+        os.environ.update(ray_options.caller_environment(self._gcs_address, os.environ))
         worker.reread_environment()
         options = self._job.options
-        addressing.forget_address(options["temp-dir"])
+        ray_options.forget_address(options["temp-dir"])
         self._gcs_is_stored = self._job.store_gcs and gcs_store.can_be_used(options)
         if self._gcs_is_stored:
             options = gcs_store.with_store(options)
@@ -99,18 +106,18 @@ class RayRunner:
             command = fast_start.start(options, job.node_dir, job.dashboard, self._report_step, self._watch_if_daemon)
         else:
             command = self._start_publicly(options)
-        raylet_flags = raylet_command.flags_of(command)
+        raylet_flags = ray_options.flags_of(command)
         self._ray_node_id = raylet_flags["--node_id"]
-        addressing.record_address(self._job.options["temp-dir"], self._gcs_address)
+        ray_options.record_address(self._job.options["temp-dir"], self._gcs_address)
         if not self._job.dashboard:
             self._offer_tools(raylet_flags, raylet_has_agent=not is_fast)
         self._serve_blocks(block_listener)
-        if self._job.is_trial and self._job.options["num-cpus"]:
-            fast_start.run(self._job.options, self._gcs_address, self._ray_node_id)
+        if self._job.is_trial:
+            fast_start.run_trial(self._job.options, self._gcs_address, self._ray_node_id)
         if self._gcs_is_stored:
             self._gcs_process = GcsProcess(self._pid_of(GCS), self._gcs_address, self._agent.send)
         threading.Thread(target=self._reap_children, daemon=True).start()
-        daemons = [Daemon(pid, name) for pid, name in self._daemons.items()]
+        daemons = [RayDaemon(pid, name) for pid, name in self._daemons.items()]
         self._agent.send(RayStarted(self._ray_node_id, self._gcs_address, is_fast, daemons, self._gcs_is_stored))
 
     def failure(self, reason: str) -> RayFailed:
@@ -122,7 +129,7 @@ class RayRunner:
         with suppress(ConnectionError):
             while True:
                 message = self._agent.receive(ToRayRunner)
-                if isinstance(message, RestartGcs):
+                if isinstance(message, RelaunchGcs):
                     assert self._gcs_process
                     self._gcs_process.restart(message.attempt)
                 else:
@@ -162,7 +169,7 @@ class RayRunner:
         ip = job.options["node-ip-address"]
         surroundings = Surroundings(ip, job.node_dir, job.agent_pid, job.memory_limit, self._agent.send)
         try:
-            ports = ToolPorts(surroundings, job.options, raylet_command.dashboard_agent_command(raylet_flags))
+            ports = ToolPorts(surroundings, job.options, ray_options.dashboard_agent_command(raylet_flags))
             if "head" in job.options:
                 ports.offer_api_server()
             if not raylet_has_agent:
@@ -240,7 +247,7 @@ class RayRunner:
         return None
 
     def _measure_speed(self, peers: list[str]) -> dict[str, float]:
-        speeds = measure(os.path.join(self._job.node_dir, "spill"))
+        speeds = _measure_host(os.path.join(self._job.node_dir, "spill"))
         speeds["network"] = max(self._speed_towards(address) for address in peers)
         return speeds
 
@@ -254,13 +261,7 @@ class RayRunner:
 # Short speed tests of this host.
 
 
-TEST_DURATION_S = 0.25
-COMPRESSED_BYTES = 2**16
-COPIED_BYTES = 2**24
-WRITTEN_BYTES = 2**22
-
-
-def measure(folder: str) -> dict[str, float]:
+def _measure_host(folder: str) -> dict[str, float]:
     """Returns MB/s for the CPU, the memory, and the disk that holds `folder`."""
     return {"cpu": _cpu_speed(), "memory": _memory_speed(), "disk": _disk_speed(folder)}
 
@@ -293,7 +294,7 @@ def _disk_speed(folder: str) -> float:
 
 def _best_rate(size: int, work: Callable[[], object]) -> float:
     """Returns the MB/s of the best round, so that a busy neighbour does not look like a slow host."""
-    deadline = time.perf_counter() + TEST_DURATION_S
+    deadline = time.perf_counter() + SPEED_TEST_S
     durations_s: list[float] = []
     while not durations_s or time.perf_counter() < deadline:
         started_at = time.perf_counter()

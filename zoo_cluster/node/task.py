@@ -1,4 +1,8 @@
-"""The Spark task: it offers its executor to the controller, and starts an agent there if it is accepted."""
+"""The Spark task: it offers its executor to the controller, and starts an agent there if it is accepted.
+
+Spark may run a task anywhere, and twice. So the task decides nothing: the controller accepts it only if a node is
+needed there at that moment. The task holds its slot until the controller closes the link, and the agent outlives it.
+"""
 
 import socket
 import uuid

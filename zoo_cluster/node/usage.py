@@ -1,11 +1,15 @@
-"""What a node's processes use, whether its daemons hang, and whether it outgrows its memory."""
+"""What a node uses, as its agent measures it, and the watchdogs that keep it within its memory and its disk.
+
+YARN or Kubernetes would kill the whole container, with Spark's executor in it. Ray's own memory monitor knows only the
+host's or the cgroup's limit, and not the node's share. So the agent counts as the cluster manager does, and acts first.
+"""
 
 import os
 import signal
 from contextlib import suppress
-from typing import NamedTuple
 
 from ..wire.events import EventKind
+from ..wire.immutable import immutable
 from ..wire.messages.agent import AgentEvent
 from ..wire.reports import Usage
 from ..wire.specs import ClusterSpec, NodeSpec
@@ -22,9 +26,12 @@ SHARED_MEMORY_INTERVAL_S = 10.0
 SHARED_MEMORY_INTERVAL_AFTER_CHANGE_S = 1.0
 STOPPED_STATES = "Tt"
 MAX_SAMPLE_GAP_S = 10.0  # after a longer one the agent has been suspended itself, along with its daemons
+_BLOCK_BYTES = 512
+_OBJECT_STORE_PREFIX = "/dev/shm/plasma"
 
 
-class Overrun(NamedTuple):
+@immutable
+class Overrun:
     """The node uses more memory than it may."""
 
     largest_worker: procs.Proc
@@ -134,66 +141,7 @@ class UsageMeter:
         return None
 
 
-# The memory of processes as a container counts it: what the kernel cannot take back, so no file cache.
-
-
-_BLOCK_BYTES = 512
-_OBJECT_STORE_PREFIX = "/dev/shm/plasma"
-
-
-class Share(NamedTuple):
-    """A process's bytes, with each shared page divided among those that share it."""
-
-    anonymous: int
-    shared_memory: int
-
-    @property
-    def total(self) -> int:
-        return self.anonymous + self.shared_memory
-
-
-def share_of(proc: procs.Proc) -> Share:
-    """Dearer to read than `anonymous_size`, which stands in on kernels before 5.3."""
-    words = procs.read(proc.pid, "smaps_rollup").split()
-    if b"Pss_Anon:" not in words:
-        return Share(anonymous_size(proc), 0)
-    anonymous_kib, shared_kib = (int(words[words.index(name) + 1]) for name in (b"Pss_Anon:", b"Pss_Shmem:"))
-    return Share(anonymous_kib * 1024, shared_kib * 1024)
-
-
-def anonymous_size(proc: procs.Proc) -> int:
-    """Returns the resident bytes that are neither a file's nor shared memory. A fork counts its parent's again."""
-    pages = procs.read(proc.pid, "statm").split()
-    if not pages:
-        return 0
-    return (int(pages[1]) - int(pages[2])) * procs.PAGE
-
-
-class ObjectStore:
-    """A raylet's store in /dev/shm. Its pages stay when their writer exits, and are then in no process's size."""
-
-    def __init__(self, raylet_pid: int) -> None:
-        self.raylet_pid = raylet_pid
-        self._descriptor = _find_store_file(raylet_pid)
-
-    def size(self) -> int:
-        if self._descriptor:
-            with suppress(OSError):
-                return os.stat(self._descriptor).st_blocks * _BLOCK_BYTES
-        return 0
-
-
-def _find_store_file(raylet_pid: int) -> str | None:
-    """Ray deletes the file at once, so only the raylet's descriptor leads to it."""
-    with suppress(OSError):
-        for entry in list(os.scandir(f"/proc/{raylet_pid}/fd")):
-            with suppress(OSError):
-                if os.readlink(entry.path).startswith(_OBJECT_STORE_PREFIX):
-                    return entry.path
-    return None
-
-
-# Periodic checks that keep a node within its memory and its disk.
+# The watchdogs. The agent calls `check` every `INTERVAL_S`.
 
 
 class MemoryWatchdog:
@@ -283,3 +231,59 @@ class DiskWatchdog:
         if full_folder and not self._was_full:
             self._link.send(AgentEvent(EventKind.DISK_FULL, f"the disk of {full_folder} is full"))
         self._was_full = full_folder is not None
+
+
+# Memory as a container counts it: what the kernel cannot take back, so no file cache.
+
+
+@immutable
+class Share:
+    """A process's bytes, with each shared page divided among those that share it."""
+
+    anonymous: int
+    shared_memory: int
+
+    @property
+    def total(self) -> int:
+        return self.anonymous + self.shared_memory
+
+
+def share_of(proc: procs.Proc) -> Share:
+    """Dearer to read than `anonymous_size`, which stands in on kernels before 5.3."""
+    words = procs.read(proc.pid, "smaps_rollup").split()
+    if b"Pss_Anon:" not in words:
+        return Share(anonymous_size(proc), 0)
+    anonymous_kib, shared_kib = (int(words[words.index(name) + 1]) for name in (b"Pss_Anon:", b"Pss_Shmem:"))
+    return Share(anonymous_kib * 1024, shared_kib * 1024)
+
+
+def anonymous_size(proc: procs.Proc) -> int:
+    """Returns the resident bytes that are neither a file's nor shared memory. A fork counts its parent's again."""
+    pages = procs.read(proc.pid, "statm").split()
+    if not pages:
+        return 0
+    return (int(pages[1]) - int(pages[2])) * procs.PAGE
+
+
+class ObjectStore:
+    """A raylet's store in /dev/shm. Its pages stay when their writer exits, and are then in no process's size."""
+
+    def __init__(self, raylet_pid: int) -> None:
+        self.raylet_pid = raylet_pid
+        self._descriptor = _find_store_file(raylet_pid)
+
+    def size(self) -> int:
+        if self._descriptor:
+            with suppress(OSError):
+                return os.stat(self._descriptor).st_blocks * _BLOCK_BYTES
+        return 0
+
+
+def _find_store_file(raylet_pid: int) -> str | None:
+    """Ray deletes the file at once, so only the raylet's descriptor leads to it."""
+    with suppress(OSError):
+        for entry in list(os.scandir(f"/proc/{raylet_pid}/fd")):
+            with suppress(OSError):
+                if os.readlink(entry.path).startswith(_OBJECT_STORE_PREFIX):
+                    return entry.path
+    return None

@@ -1,4 +1,9 @@
-"""This process's connection to Ray: pinned to one raylet, and able to outlive the head."""
+"""A user's process as a Ray driver: it connects to one chosen raylet, and can connect again after the head was lost.
+
+Ray expects a driver to connect once, and to end with its head. So `connect` adds what a second session needs: a job id
+that is new to this process, and an init that can be given up. It also keeps Ray's hands off the SIGTERM handler.
+`session_gates.py` ends the calls of a session that is lost. Importing this file does not import Ray.
+"""
 
 import copy
 import ctypes
@@ -24,6 +29,10 @@ from .call_gate import FORKED_CHILD
 DEFAULT_NAMESPACE = "az"
 # Ray's functions in which a thread may be inside its native code.
 _RAY_CALLS = {"auto_init_wrapper", "get_objects", "_next_sync", "put_object", "_actor_method_call"}
+THREAD = "zoo_cluster-ray-init"
+INIT_GRACE_S = 1.0  # for the thread to end by itself
+POLL_INTERVAL_S = 0.1
+
 _has_connected = False  # through `connect`
 _last_job_id = 0
 
@@ -50,34 +59,6 @@ def _global_worker() -> Any:
     return sys.modules["ray"]._private.worker.global_worker
 
 
-class _NoSessionInChild(ClusterError, AttributeError):
-    """Ray's finalizers ask with `hasattr` whether there is a core worker."""
-
-
-def _refuse_in_child(_worker: Any, name: str) -> None:
-    raise _NoSessionInChild(FORKED_CHILD) if name == "core_worker" else AttributeError(name)
-
-
-def _disown_in_child() -> None:
-    """Drops a forked child's session. At its exit Ray would tear down the connection that it shares with its parent."""
-    if not _has_connected or not is_connected() or not patches.DISOWN_IN_CHILD.available():
-        return
-    worker = _global_worker()
-    global_state = sys.modules["ray"]._private.state.state
-    for owner in (worker, global_state):
-        attributes = dict(vars(owner))
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(attributes))  # never freed
-    worker.set_is_connected(False)
-    del worker.core_worker
-    type(worker).__getattr__ = _refuse_in_child
-    with suppress(AttributeError):
-        libc = ctypes.CDLL(None)
-        libc.on_exit(libc._exit, None)  # ends it, with its status, before Ray's native exit handlers
-
-
-os.register_at_fork(after_in_child=_disown_in_child)
-
-
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Gives an attribute another value for a while."""
@@ -89,26 +70,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, earlier)
 
 
-@contextmanager
-def pinned(raylet: RayletAddress) -> Iterator[None]:
-    """Makes `ray.init` choose this raylet.
-
-    Ray would take any raylet of this host, the head's first, and that one may be restarted under the driver.
-    """
-    if not patches.PIN_RAYLET.available():
-        yield
-        return
-    from ray._private import services
-
-    def get_our_node(gcs_address: str, *_: object, **__: object) -> Any:
-        return services.get_node(gcs_address, raylet.ray_node_id)
-
-    if hasattr(services, "find_node_ids"):
-        patch = replaced(services, "find_node_ids", lambda *_, **__: {raylet.ray_node_id})
-    else:
-        patch = replaced(services, "get_node_to_connect_for_driver", get_our_node)
-    with patch:
-        yield
+# Connecting.
 
 
 def connect(
@@ -131,8 +93,14 @@ def connect(
         "job_config": job_config,
     }
     with _tolerating_odd_stderr(), _quiet_init(), keeping_sigterm(), pinned(raylet), _fresh_job_id():
-        context = init(all_keywords, is_obsolete)
+        context = _init_unless_obsolete(all_keywords, is_obsolete)
     return {**context.address_info, "redis_address": raylet.gcs_address}
+
+
+def disconnect() -> None:
+    if is_connected():
+        with keeping_sigterm():
+            sys.modules["ray"].shutdown()
 
 
 def check_keywords(keywords: Mapping[str, Any]) -> None:
@@ -159,12 +127,6 @@ def _check_paths(sources: list[Any]) -> None:
             raise ValueError(f"{source} does not exist")
 
 
-def _node_keywords(raylet: RayletAddress) -> dict[str, str]:
-    if not patches.NODE_KEYWORDS.available():
-        return {}
-    return {"_node_ip_address": raylet.ip, "_temp_dir": raylet.temp_dir}
-
-
 def copy_containers(value: Any) -> Any:
     """Copies dicts and lists but not their items, because `py_modules` may hold modules."""
     if isinstance(value, dict):
@@ -172,6 +134,59 @@ def copy_containers(value: Any) -> Any:
     if isinstance(value, list):
         return [copy_containers(item) for item in value]
     return value
+
+
+def script_path() -> str:
+    """Returns what to call this program in the list of jobs."""
+    path = getattr(sys.modules.get("__main__"), "__file__", None)
+    if path:
+        return str(os.path.abspath(path))
+    return os.environ.get("JPY_SESSION_NAME", "(interactive)")
+
+
+def redirect_init(raylet: RayletAddress) -> None:
+    """Makes a script's own ray.init() use this raylet."""
+    import ray
+
+    plain_init = ray.init
+
+    @functools.wraps(plain_init)
+    def init_here(address: str | None = None, **keywords: Any) -> Any:
+        if address not in (None, "auto", raylet.gcs_address):
+            return plain_init(address, **keywords)
+        all_keywords = {**_node_keywords(raylet), **keywords}
+        with pinned(raylet):
+            return plain_init(raylet.gcs_address, **all_keywords)
+
+    ray.init = init_here
+
+
+@contextmanager
+def pinned(raylet: RayletAddress) -> Iterator[None]:
+    """Makes `ray.init` choose this raylet.
+
+    Ray would take any raylet of this host, the head's first, and that one may be restarted under the driver.
+    """
+    if not patches.PIN_RAYLET.available():
+        yield
+        return
+    from ray._private import services
+
+    def get_our_node(gcs_address: str, *_: object, **__: object) -> Any:
+        return services.get_node(gcs_address, raylet.ray_node_id)
+
+    if hasattr(services, "find_node_ids"):
+        patch = replaced(services, "find_node_ids", lambda *_, **__: {raylet.ray_node_id})
+    else:
+        patch = replaced(services, "get_node_to_connect_for_driver", get_our_node)
+    with patch:
+        yield
+
+
+def _node_keywords(raylet: RayletAddress) -> dict[str, str]:
+    if not patches.NODE_KEYWORDS.available():
+        return {}
+    return {"_node_ip_address": raylet.ip, "_temp_dir": raylet.temp_dir}
 
 
 @contextmanager
@@ -229,21 +244,66 @@ def _fresh_job_id() -> Iterator[None]:
         yield
 
 
-def redirect_init(raylet: RayletAddress) -> None:
-    """Makes a script's own ray.init() use this raylet."""
+class _GivenUp(BaseException):
+    """Ends an abandoned `ray.init`. It is not an Exception, which Ray's retry loops would swallow."""
+
+
+def _init_unless_obsolete(keywords: Mapping[str, Any], is_obsolete: Callable[[], bool]) -> Any:
+    """Calls `ray.init` on a thread, because it waits for days when the head dies in the middle of it.
+
+    After any error Ray is shut down, and can connect again.
+    """
     import ray
 
-    plain_init = ray.init
+    outcome: Future[Any] = Future()
 
-    @functools.wraps(plain_init)
-    def init_here(address: str | None = None, **keywords: Any) -> Any:
-        if address not in (None, "auto", raylet.gcs_address):
-            return plain_init(address, **keywords)
-        all_keywords = {**_node_keywords(raylet), **keywords}
-        with pinned(raylet):
-            return plain_init(raylet.gcs_address, **all_keywords)
+    def call_init() -> None:
+        with suppress(_GivenUp):
+            try:
+                outcome.set_result(ray.init(**keywords))
+            except (Exception, SystemExit) as error:
+                outcome.set_exception(error)
 
-    ray.init = init_here
+    thread = threading.Thread(target=call_init, name=THREAD, daemon=True)
+    thread.start()
+    try:
+        while thread.is_alive() and not is_obsolete():
+            thread.join(POLL_INTERVAL_S)
+        thread.join(INIT_GRACE_S)
+        if not outcome.done():
+            raise ConnectionError("its node went away meanwhile")
+        return outcome.result()
+    except BaseException:
+        if not outcome.done():
+            _abandon(thread)
+        with suppress(Exception):
+            _shut_down()
+        raise
+
+
+def _abandon(thread: threading.Thread) -> None:
+    """Makes the thread end if it ever comes back from Ray's native code, and replaces the locks that it may hold."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_GivenUp))
+    thread.join(INIT_GRACE_S)
+    if not patches.ABANDON_INIT.available():
+        return
+    from ray._private import state, worker
+
+    worker._connect_or_shutdown_lock = threading.RLock()
+    state.state._init_lock = threading.Lock()
+
+
+def _shut_down() -> None:
+    import ray
+
+    if patches.ABANDON_INIT.available():
+        worker = ray._private.worker.global_worker
+        if hasattr(worker, "core_worker"):
+            worker.set_is_connected(True)  # or ray.shutdown() would leave its listeners running
+    ray.shutdown()
+
+
+# While connected.
 
 
 def living_objects() -> set[str] | None:
@@ -257,20 +317,6 @@ def living_objects() -> set[str] | None:
         return None
     reference_counts = _global_worker().core_worker.get_all_reference_counts()
     return {os.fsdecode(object_id) for object_id in reference_counts}  # Ray gives the hex digits as bytes
-
-
-def script_path() -> str:
-    """Returns what to call this program in the list of jobs."""
-    path = getattr(sys.modules.get("__main__"), "__file__", None)
-    if path:
-        return str(os.path.abspath(path))
-    return os.environ.get("JPY_SESSION_NAME", "(interactive)")
-
-
-def disconnect() -> None:
-    if is_connected():
-        with keeping_sigterm():
-            sys.modules["ray"].shutdown()
 
 
 def run_a_task_on(node_ids: list[str], timeout: float) -> None:
@@ -301,32 +347,6 @@ def threads_in_ray() -> set[int]:
     return thread_ids
 
 
-class _FinalizingSys:
-    """Stands in for `sys` in Ray's native module, which lets go of a blocked call when Python is exiting."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys, name)
-
-    def is_finalizing(self) -> bool:
-        return True
-
-
-@contextmanager
-def interrupting_waits(error: Callable[[], BaseException]) -> Iterator[None]:
-    """Makes a `get` or `wait` that is blocked in Ray's native code raise `error()`, at its next look for signals."""
-    if not patches.UNBLOCK_CALLS.available():
-        yield
-        return
-    native = sys.modules["ray._raylet"]
-    exit_function = "raise_sys_exit_with_custom_error_message"
-
-    def raise_error(*_: object, **__: object) -> None:
-        raise error()
-
-    with replaced(native, exit_function, raise_error), replaced(native, "sys", _FinalizingSys()):
-        yield
-
-
 def explain_deaths(notes: Callable[[], str]) -> Callable[[], None]:
     """Adds `notes()` to Ray's errors, which say only that a worker died. Returns how to undo that."""
     from ray import exceptions
@@ -341,65 +361,32 @@ def explain_deaths(notes: Callable[[], str]) -> Callable[[], None]:
     return undo.close
 
 
-# A `ray.init` that can be given up. Ray's own waits for days when the head dies in the middle of it.
+# In a forked child.
 
 
-THREAD = "zoo_cluster-ray-init"
-GRACE_S = 1.0  # for the thread to end by itself
-POLL_INTERVAL_S = 0.1
+class _NoSessionInChild(ClusterError, AttributeError):
+    """Ray's finalizers ask with `hasattr` whether there is a core worker."""
 
 
-class _GivenUp(BaseException):
-    """Ends an abandoned `ray.init`. It is not an Exception, which Ray's retry loops would swallow."""
+def _refuse_in_child(_worker: Any, name: str) -> None:
+    raise _NoSessionInChild(FORKED_CHILD) if name == "core_worker" else AttributeError(name)
 
 
-def init(keywords: Mapping[str, Any], is_obsolete: Callable[[], bool]) -> Any:
-    """Calls `ray.init`, and gives up once `is_obsolete`. After any error Ray is shut down, and can connect again."""
-    import ray
-
-    outcome: Future[Any] = Future()
-
-    def call_init() -> None:
-        with suppress(_GivenUp):
-            try:
-                outcome.set_result(ray.init(**keywords))
-            except (Exception, SystemExit) as error:
-                outcome.set_exception(error)
-
-    thread = threading.Thread(target=call_init, name=THREAD, daemon=True)
-    thread.start()
-    try:
-        while thread.is_alive() and not is_obsolete():
-            thread.join(POLL_INTERVAL_S)
-        thread.join(GRACE_S)
-        if not outcome.done():
-            raise ConnectionError("its node went away meanwhile")
-        return outcome.result()
-    except BaseException:
-        if not outcome.done():
-            _abandon(thread)
-        with suppress(Exception):
-            _shut_down()
-        raise
-
-
-def _abandon(thread: threading.Thread) -> None:
-    """Makes the thread end if it ever comes back from Ray's native code, and replaces the locks that it may hold."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_GivenUp))
-    thread.join(GRACE_S)
-    if not patches.ABANDON_INIT.available():
+def _disown_in_child() -> None:
+    """Drops a forked child's session. At its exit Ray would tear down the connection that it shares with its parent."""
+    if not _has_connected or not is_connected() or not patches.DISOWN_IN_CHILD.available():
         return
-    from ray._private import state, worker
+    worker = _global_worker()
+    global_state = sys.modules["ray"]._private.state.state
+    for owner in (worker, global_state):
+        attributes = dict(vars(owner))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(attributes))  # never freed
+    worker.set_is_connected(False)
+    del worker.core_worker
+    type(worker).__getattr__ = _refuse_in_child
+    with suppress(AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)  # ends it, with its status, before Ray's native exit handlers
 
-    worker._connect_or_shutdown_lock = threading.RLock()
-    state.state._init_lock = threading.Lock()
 
-
-def _shut_down() -> None:
-    import ray
-
-    if patches.ABANDON_INIT.available():
-        worker = ray._private.worker.global_worker
-        if hasattr(worker, "core_worker"):
-            worker.set_is_connected(True)  # or ray.shutdown() would leave its listeners running
-    ray.shutdown()
+os.register_at_fork(after_in_child=_disown_in_child)

@@ -1,4 +1,8 @@
-"""Which token a cluster uses, and this process's environment while it is connected."""
+"""What Ray reads from a user's process before it connects: the token, the variables, and the host's GPUs.
+
+Ray reads most of it once, as it is imported, which may be long before the cluster exists. So it is made to read again.
+The process stays the user's: each variable is put back when the cluster ends.
+"""
 
 import os
 import secrets
@@ -18,6 +22,10 @@ from .driver import replaced
 
 DEFAULT_TOKEN_PATH = "~/.ray/auth_token"
 TOKEN_BYTES = 32
+RAYLET_PID_VARIABLE = "RAY_RAYLET_PID"
+REREADS_RAYLET_PID_SINCE = (2, 61)
+
+_has_been_disarmed = False
 
 
 def choose_token(env: Mapping[str, str]) -> str | None:
@@ -108,45 +116,11 @@ def _before_next_init(step: Callable[[], None]) -> None:
     worker.ensure_token_if_auth_enabled = step_first
 
 
-# When a call to its raylet fails, Ray ends a driver whose parent is pid 1, unless it was told a pid that lives.
-#
-# Before 2.61, Ray reads that pid only once, as it is imported.
-
-
-VARIABLE = "RAY_RAYLET_PID"
-REREAD_SINCE = (2, 61)
-_has_been_disarmed = False
-
-
-def disarm(environment: Environment) -> None:
-    """Call this before Ray is imported, or made to read its settings again."""
-    global _has_been_disarmed
-    environment.set({VARIABLE: str(os.getpid())})
-    if not _is_ray_imported():
-        _has_been_disarmed = True
-
-
-def warn_if_too_late() -> None:
-    if os.getppid() != 1 or _has_been_disarmed or VARIABLE in os.environ or not _is_ray_imported():
-        return
-    if versions.minor(sys.modules["ray"].__version__) >= REREAD_SINCE:
-        return
-    warnings.warn(
-        "This process's parent is pid 1, so Ray may end it when the cluster loses its head. "
-        f"To survive that, set {VARIABLE}=1 before `import ray`, or upgrade to Ray 2.61.",
-        stacklevel=2,
-    )
-
-
-def _is_ray_imported() -> bool:
-    return "ray._raylet" in sys.modules
-
-
-# Keeps Ray from starting workers with uv because the driver runs under `uv run`.
-
-
 def ignore() -> Callable[[], None]:
-    """Applies to this process and its children, unless the user has set Ray's switch. Returns how to undo it."""
+    """Keeps Ray from starting workers with uv because the driver runs under `uv run`. Returns how to undo that.
+
+    It applies to this process and its children, unless the user has set Ray's switch.
+    """
     undo = ExitStack()
     if UV_RUN_SWITCH in os.environ:
         return undo.close
@@ -158,14 +132,13 @@ def ignore() -> Callable[[], None]:
     return undo.close
 
 
-# This host's accelerators, as Ray counts them.
-
-
 def count_gpus() -> int:
     """Returns how many NVIDIA GPUs this process may use."""
-    try:
-        from ray._private.accelerators import NvidiaGPUAcceleratorManager
+    if not patches.COUNT_GPUS.available():
+        return 0
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
+    try:
         count = int(NvidiaGPUAcceleratorManager.get_current_node_num_accelerators())
     except Exception:  # as ray.util.spark does
         return 0
@@ -173,3 +146,31 @@ def count_gpus() -> int:
     if visible is None:
         return count
     return min(count, len([device for device in visible.split(",") if device.strip()]))
+
+
+# When a call to its raylet fails, Ray ends a driver whose parent is pid 1, unless it was told a pid that lives.
+# Before 2.61, Ray reads that pid only once, as it is imported.
+
+
+def disarm(environment: Environment) -> None:
+    """Call this before Ray is imported, or made to read its settings again."""
+    global _has_been_disarmed
+    environment.set({RAYLET_PID_VARIABLE: str(os.getpid())})
+    if not _is_ray_imported():
+        _has_been_disarmed = True
+
+
+def warn_if_too_late() -> None:
+    if os.getppid() != 1 or _has_been_disarmed or RAYLET_PID_VARIABLE in os.environ or not _is_ray_imported():
+        return
+    if versions.minor(sys.modules["ray"].__version__) >= REREADS_RAYLET_PID_SINCE:
+        return
+    warnings.warn(
+        "This process's parent is pid 1, so Ray may end it when the cluster loses its head. "
+        f"To survive that, set {RAYLET_PID_VARIABLE}=1 before `import ray`, or upgrade to Ray 2.61.",
+        stacklevel=2,
+    )
+
+
+def _is_ray_imported() -> bool:
+    return "ray._raylet" in sys.modules

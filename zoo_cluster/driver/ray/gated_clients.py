@@ -1,6 +1,12 @@
-"""Leads each call of Ray's three native clients through the session's gate.
+"""Leads each call of Ray's three native clients through the session's gate, in a user's process.
 
-Every call of Ray's Python API ends in the core worker, the GCS client or the state accessor.
+Every call of Ray's Python API ends in the core worker, the GCS client or the state accessor. How it passes the gate
+depends on how it can be ended:
+
+- One that returns at once, as in submitting a task, is counted, and Ray's shutdown waits for it.
+- `get` and `wait` are counted too, and raise the next time that Ray looks for signals.
+- One that waits for the GCS runs on a thread of its own. Its caller raises, and that thread is left behind.
+- One that takes a callback, as `await` does, has the callback called with the error.
 """
 
 import sys
@@ -33,6 +39,28 @@ _CONSTANT = ("get_current_job_id", "get_job_config")
 # Among the arguments of create_actor.
 _ACTOR_ARGUMENTS_POSITION = 2
 _ACTOR_NAME_POSITION = 9
+# Methods of the core worker that must not get a reference of an earlier session.
+_CHECK_FIRST = {
+    "async_wait_placement_group_ready",
+    "cancel_task",
+    "is_object_ref_stream_finished",
+    "kill_actor",
+    "peek_next_object_id_binary",
+    "peek_object_ref_stream",
+    "peek_object_ref_stream_n",
+    "serialize_actor_handle",
+    "set_get_async_callback",
+    "set_wait_async_callback",
+    "try_read_next_object_ref_stream",
+    "try_read_next_object_ref_stream_n",
+    "wait_placement_group_ready",
+}
+# These raise by themselves, so only a failed call pays for the search.
+_CHECK_AFTER_AN_ERROR = {"get_object_locations", "get_objects", "serialize_object_ref", "submit_actor_task", "wait"}
+# These raise for a reference, but would wait for a placement group.
+_TAKE_A_PLACEMENT_GROUP = {"create_actor", "submit_task"}
+
+_earlier_jobs: set[bytes] = set()  # of this process, with whichever cluster
 
 
 class GatedGcsClient:
@@ -209,33 +237,8 @@ def _identity(value: Any) -> Any:
     return value
 
 
-# Refuses object references, generators, actor handles and placement groups of an earlier session.
-#
-# Given one of those, Ray ends the process, waits for good, or raises an error that does not name the cause.
-
-
-# Methods of the core worker that must not get one.
-_CHECK_FIRST = {
-    "async_wait_placement_group_ready",
-    "cancel_task",
-    "is_object_ref_stream_finished",
-    "kill_actor",
-    "peek_next_object_id_binary",
-    "peek_object_ref_stream",
-    "peek_object_ref_stream_n",
-    "serialize_actor_handle",
-    "set_get_async_callback",
-    "set_wait_async_callback",
-    "try_read_next_object_ref_stream",
-    "try_read_next_object_ref_stream_n",
-    "wait_placement_group_ready",
-}
-# These raise by themselves, so only a failed call pays for the search.
-_CHECK_AFTER_AN_ERROR = {"get_object_locations", "get_objects", "serialize_object_ref", "submit_actor_task", "wait"}
-# These raise for a reference, but would wait for a placement group.
-_TAKE_A_PLACEMENT_GROUP = {"create_actor", "submit_task"}
-
-_earlier_jobs: set[bytes] = set()  # of this process, with whichever cluster
+# References, generators, actor handles and placement groups of an earlier session. Given one of those, Ray ends the
+# process, waits for good, or raises an error that does not name the cause.
 
 
 def note_ended_job(job_id: Any) -> None:

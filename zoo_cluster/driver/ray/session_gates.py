@@ -1,4 +1,10 @@
-"""Gives each Ray session of this process a gate, and ends the session's calls by closing it."""
+"""Why no Ray call hangs in a user's process: each session has a gate, and closing that ends the session's calls.
+
+The gate closes when the raylet is lost, at a stop, and at `ray.shutdown()`. Ray is shut down only after the calls under
+way have left, because it ends the process if one reaches it during the shutdown. Between two sessions there is no gate,
+so a guard in front of Ray's public calls raises the reason. `call_gate.py` has the gate itself, and `gated_clients.py`
+the way through it for each kind of call.
+"""
 
 import copy
 import functools
@@ -24,12 +30,18 @@ NATIVE_CALLS_TIMEOUT_S = 60.0
 # The user may call ray.shutdown() in a signal handler, from inside a call that then cannot return.
 USERS_SHUTDOWN_TIMEOUT_S = 1.0
 LOSS_IS_DECLARED_WITHIN_S = 10.0
-
 Reason = Callable[[], ClusterError]
+
+_plain_auto_init: Callable[[], None] | None = None
+_before_call: Callable[[], None]
+_installed = ExitStack()
 
 
 class SessionGates:
-    """Gates Ray's native clients as `ray.init` builds them, whoever has called it."""
+    """Gates Ray's native clients as `ray.init` builds them, whoever has called it.
+
+    One thread at a time may install and close. The calls that pass the gates come from any.
+    """
 
     def __init__(self) -> None:
         self._gate = Gate()
@@ -41,6 +53,8 @@ class SessionGates:
     def install(self, undo: ExitStack) -> None:
         if not patches.GATE_CALLS.available():
             return
+        global _installed
+        undo = _installed = undo.enter_context(ExitStack())
         from ray import _raylet
         from ray._private import node, state
 
@@ -64,7 +78,7 @@ class SessionGates:
         """Closes the gate, and waits until the calls have left. `spared_thread` waits for this in a signal handler."""
         self.close(reason)
         native_timeout_s = timeout_s if spared_thread else NATIVE_CALLS_TIMEOUT_S
-        with driver.interrupting_waits(reason):
+        with interrupting_waits(reason):
             _wait_until(lambda: not driver.threads_in_ray() - {spared_thread}, timeout_s)
             if spared_thread not in driver.threads_in_ray():
                 _wait_until(self._gate.is_empty, native_timeout_s)
@@ -113,7 +127,7 @@ class SessionGates:
             self._outage = None
             reason = partial(ClusterError, "ray.shutdown() has ended the driver's Ray session.")
             self._close_gate(reason())
-            with driver.interrupting_waits(reason):
+            with interrupting_waits(reason):
                 _wait_until(self._gate.is_empty, USERS_SHUTDOWN_TIMEOUT_S)
         self._gate.seal()
         if self._core_worker_gate is not None:
@@ -155,6 +169,11 @@ class SessionGates:
         return checked
 
 
+def uninstall() -> None:
+    """Takes the gates off Ray at once. Only while no session uses them."""
+    _installed.close()
+
+
 class _MissingClient:
     """Is found only while Ray's worker has no client of that name. Its error is also an AttributeError, for hasattr."""
 
@@ -182,20 +201,59 @@ def _wait_until(condition: Callable[[], bool], timeout_s: float) -> None:
         time.sleep(POLL_INTERVAL_S)
 
 
-# Keeps a Ray call that finds no session from starting a local cluster, which nobody would stop.
+class _FinalizingSys:
+    """Stands in for `sys` in Ray's native module, which lets go of a blocked call when Python is exiting."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys, name)
+
+    def is_finalizing(self) -> bool:
+        return True
 
 
-_plain_auto_init: Callable[[], None] | None = None
-_before_call: Callable[[], None]
+@contextmanager
+def interrupting_waits(error: Callable[[], BaseException]) -> Iterator[None]:
+    """Makes a `get` or `wait` that is blocked in Ray's native code raise `error()`, at its next look for signals."""
+    if not patches.UNBLOCK_CALLS.available():
+        yield
+        return
+    native = sys.modules["ray._raylet"]
+    exit_function = "raise_sys_exit_with_custom_error_message"
+
+    def raise_error(*_: object, **__: object) -> None:
+        raise error()
+
+    with replaced(native, exit_function, raise_error), replaced(native, "sys", _FinalizingSys()):
+        yield
+
+
+@contextmanager
+def calling(after_shutdown: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile, calls `after_shutdown` whenever the user has called `ray.shutdown()`."""
+    if not patches.DETACH_AT_SHUTDOWN.available():
+        yield
+        return
+    import ray
+
+    plain_shutdown = ray.shutdown
+
+    @functools.wraps(plain_shutdown)
+    def shutdown(*arguments: Any, **keywords: Any) -> None:
+        plain_shutdown(*arguments, **keywords)
+        after_shutdown()
+
+    with replaced(ray, "shutdown", shutdown):
+        yield
+
+
+# The guard. Without it, a Ray call that finds no session would start a local cluster, which nobody would stop.
 
 
 def guard(before_call: Callable[[], None]) -> None:
     """Has `before_call` run at the start of Ray's calls, in place of Ray's own check and of any earlier guard."""
-    if not patches.GUARD_CALLS.available():
-        return
     global _plain_auto_init, _before_call
     _before_call = before_call
-    if _plain_auto_init is not None:
+    if _plain_auto_init is not None or not patches.GUARD_CALLS.available():
         return
     _plain_auto_init = sys.modules["ray._private.auto_init_hook"].auto_init_ray
     # `ray.get` is pickled by value, with this function. Under Ray's name for it, a worker finds Ray's own.
@@ -222,24 +280,3 @@ def give_back(owner: threading.Thread, error: Exception) -> None:
             raise copy.copy(error)
 
     guard(before_call)
-
-
-# Tells when `ray.shutdown()` has been called.
-
-
-@contextmanager
-def calling(after_shutdown: Callable[[], None]) -> Iterator[None]:
-    if not patches.DETACH_AT_SHUTDOWN.available():
-        yield
-        return
-    import ray
-
-    plain_shutdown = ray.shutdown
-
-    @functools.wraps(plain_shutdown)
-    def shutdown(*arguments: Any, **keywords: Any) -> None:
-        plain_shutdown(*arguments, **keywords)
-        after_shutdown()
-
-    with replaced(ray, "shutdown", shutdown):
-        yield

@@ -1,4 +1,9 @@
-"""Runs one command in a session of its own, and finds its processes again later."""
+"""Runs one command in a session of its own, and finds its processes again later, perhaps from another process.
+
+A user's process or a Spark task runs this, and neither stays as the command's parent. So its processes are known by
+three signs: the session, a variable that they inherit, and descent from one of those. The `Origin` travels through
+Spark as a plain list, which is why it is a NamedTuple.
+"""
 
 import math
 import os
@@ -30,7 +35,7 @@ class Origin(NamedTuple):
     marker: str
 
 
-class Outcome(NamedTuple):
+class CommandResult(NamedTuple):
     out: str
     err: str
     code: int
@@ -39,7 +44,7 @@ class Outcome(NamedTuple):
 
 def run(
     command: str | Sequence[str], env: Mapping[str, str] | None, timeout: float | None, feed: bytes = b""
-) -> Outcome:
+) -> CommandResult:
     """Waits for the command, with `feed` as its input. A timeout or an interrupt kills all that it started."""
     marker = _new_marker()
     # Files, not pipes: a background child can write on after we have gone, and no SIGPIPE kills it.
@@ -65,7 +70,7 @@ def run(
             child.wait()
             raise
         last_start = max((proc.start for proc in procs.scan() if proc.session == child.pid), default=start)
-        return Outcome(_tail(stdout), _tail(stderr), child.returncode, origin._replace(end=last_start))
+        return CommandResult(_tail(stdout), _tail(stderr), child.returncode, origin._replace(end=last_start))
 
 
 def _wait(child: "subprocess.Popen[bytes]", timeout_s: float | None, stdout: IO[bytes], stderr: IO[bytes]) -> None:

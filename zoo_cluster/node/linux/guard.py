@@ -1,4 +1,9 @@
-"""A parent that outlives a killed agent and finishes its job."""
+"""The guard: a parent that outlives a killed agent and finishes its job. It is the first link of why nothing is left.
+
+Guard, agent, fork server and worker reapers are subreapers, so no descendant escapes them, even by `setsid` or a double
+fork. The guard cleans up when the agent dies, and each of the others kills its descendants when its parent dies. For
+the case that all die at once, `node_dir.sweep` reads their record later.
+"""
 
 import os
 import signal

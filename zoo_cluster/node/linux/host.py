@@ -1,15 +1,17 @@
-"""What this host and its cgroup have to give."""
+"""What this host and its cgroup have to give, in either version of cgroups. Any of our processes may ask."""
 
 import os
 import resource
 from contextlib import suppress
-from typing import NamedTuple
+
+from ...wire.immutable import immutable
 
 CGROUP_ROOT = "/sys/fs/cgroup"
 CGROUP_MEMBERSHIP = "/proc/self/cgroup"
 
 
-class _MemoryFiles(NamedTuple):
+@immutable
+class _MemoryFiles:
     limit: str
     usage: str
     cache: tuple[str, ...]  # lines of memory.stat

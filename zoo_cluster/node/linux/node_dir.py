@@ -1,4 +1,9 @@
-"""A node's private folder, the record of who owns it, and the sweep for those whose owners died."""
+"""A node's private folder, the record of who owns it, and the sweep for those whose owners died.
+
+All that a node writes lies in this folder, or behind a link in it, so removing it leaves nothing. The guard and the
+agent write their identities into its record. Any later agent, `purge()` or `zoo-cluster sweep` removes a folder whose
+owners are all dead, and kills its processes. A folder that cannot be judged is left alone.
+"""
 
 import json
 import os
@@ -8,8 +13,10 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import asdict, replace
+from typing import Any
 
+from ...wire.immutable import immutable
 from . import procs
 
 FORMAT_VERSION = 1
@@ -50,7 +57,8 @@ def write_record(path: str, record: dict[str, Any]) -> None:
     write_private(path, json.dumps({"version": FORMAT_VERSION, **record}).encode())
 
 
-class Ownership(NamedTuple):
+@immutable
+class Ownership:
     """What a node folder's owner.json says."""
 
     host: str  # as procs.host_id gives it
@@ -91,7 +99,7 @@ class NodeDir:
         """Records the node's processes, so that a sweep can find even those that cleared their environment."""
         if identities == self._ownership.processes:
             return
-        self._ownership = self._ownership._replace(processes=identities)
+        self._ownership = replace(self._ownership, processes=identities)
         with suppress(OSError):  # a full disk is reported elsewhere
             self._write_ownership()
 
@@ -130,7 +138,7 @@ class NodeDir:
         return f"{os.path.basename(self.path)}-{name}"
 
     def _write_ownership(self) -> None:
-        write_record(self.file(OWNER_FILE), self._ownership._asdict())
+        write_record(self.file(OWNER_FILE), asdict(self._ownership))
 
 
 def remove_tree(path: str) -> None:
@@ -194,7 +202,8 @@ def _parse_identities(pairs: Any) -> list[procs.Identity] | None:
     return identities
 
 
-class Swept(NamedTuple):
+@immutable
+class Swept:
     folders: list[str]
     processes: list[int]
 

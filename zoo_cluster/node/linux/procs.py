@@ -1,4 +1,8 @@
-"""Finds and ends processes. A process is known by its pid and start time, because pids are reused."""
+"""Finds and ends processes, from /proc. A process is known by its pid and start time, because pids are reused.
+
+Any of our processes may use it, also a worker reaper that runs without site-packages. So it imports little, and there
+is no psutil. `Proc` is a NamedTuple for that reason, and because one scan makes thousands.
+"""
 
 import os
 import signal

@@ -1,6 +1,12 @@
-"""Starts a node without `ray start`, and without the helpers that nobody asked for.
+"""The fast start: the Ray runner builds the node without `ray start`, and without the helpers that nobody asked for.
 
-Its patches are `patches.FAST_START`, which the caller checks first. `public_start` is the way without.
+`ray start` imports Ray's whole command line, sleeps between its steps, and starts helpers that each import Ray again.
+Here Ray's own `Node` still makes the command lines, and patches change what becomes of them: workers come from the fork
+server, a thread streams the logs, and the runtime-env agent and the dashboard start at their first call.
+
+The patches are `patches.FAST_START`, which the caller checks first. They stay for good, because the runner serves one
+start. Names that exist do not prove that they work as before, so on a newer Ray the node must also pass a trial.
+`public_start.py` is the way without all this.
 """
 
 import os
@@ -14,22 +20,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ...driver.ray import driver
 from ...wire import network
-from ...wire.views import RayletAddress
 from .. import fork_request
-from . import log_stream, public_start, runtime_env
-from .options import Options, arguments, dashboard_agent_command, flags_of, split_command
+from . import log_stream, patches, public_start, runtime_env
+from .options import TRIAL_NAMESPACE, Options, arguments, dashboard_agent_command, flags_of, split_command
 
 OnStep = Callable[[str], None]
 OnLaunch = Callable[[int, str], None]  # a pid, and Ray's name for that kind of process
-
 FIRST_POLL_INTERVAL_S = 0.005
 MAX_POLL_INTERVAL_S = 0.25
 POLL_BACKOFF = 1.2
 SHORTENED_SLEEP_S = 0.02
 GCS_TIMEOUT_S = 30
-
 # Options of `ray start` that have another name in RayParams.
 _PARAM_NAMES = {
     "address": "gcs_address",
@@ -49,6 +51,8 @@ _DIRECT_OPTIONS = {
 _NO_AGENT = " "  # the raylet refuses an empty command, and starts nothing for one without words
 _METRICS_PORTS = ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME")
 _PORT_NOT_IN_USE = -1
+TRIAL_TASKS_TIMEOUT_S = 25  # for connecting too: a raylet keeps a driver waiting until its first workers are up
+_RUN_TRIAL = f"import sys;del sys.path[0];from {__name__} import trial_main;trial_main(*sys.argv[1:])"
 
 
 def start(options: Options, node_dir: str, dashboard: bool, on_step: OnStep, on_launch: OnLaunch) -> list[str]:
@@ -209,7 +213,9 @@ def _hold_runtime_env_port(flags: dict[str, str], fork_server: str) -> None:
     port = int(flags["--runtime_env_agent_port"])
     listener = socket.create_server((ip, port), family=network.family(ip))
     command = split_command(flags["--runtime_env_agent_command"])
-    threading.Thread(target=runtime_env.start_on_demand, args=[listener, fork_server, command], daemon=True).start()
+    threading.Thread(
+        target=runtime_env.start_agent_on_demand, args=[listener, fork_server, command], daemon=True
+    ).start()
 
 
 def _wait_for_gcs(address: str, process: "subprocess.Popen[bytes]") -> None:
@@ -235,24 +241,20 @@ def _wait_for_raylet(address: str, node_id: str) -> None:
             time.sleep(interval_s)
 
 
-# Proves that a node which was started the fast way can run tasks.
-#
-# On an untested Ray a raylet may come up although its forked workers, or its runtime-env agent, cannot.
+# The trial.
 
 
-TIMEOUT_S = 25  # for connecting too: a raylet keeps a driver waiting until its first workers are up
-NAMESPACE = "_ray_internal_zoo_cluster_trial"  # lists of jobs leave out Ray's internal ones
-_RUN_MAIN = f"import sys;del sys.path[0];from {__name__} import main;main(*sys.argv[1:])"
+def run_trial(options: Options, gcs_address: str, ray_node_id: str) -> None:
+    """Raises unless this node runs tasks: a raylet may come up although its forked workers or its agent cannot.
 
-
-def run(options: Options, gcs_address: str, ray_node_id: str) -> None:
-    """Runs the tasks from a driver of its own, which leaves with them. Raises if one fails."""
+    The tasks come from a driver of its own, which leaves with them.
+    """
     arguments = [gcs_address, options["node-ip-address"], options["temp-dir"], ray_node_id]
     try:
-        command = [sys.executable, "-c", _RUN_MAIN, *arguments]
-        finished = subprocess.run(command, stderr=subprocess.PIPE, timeout=TIMEOUT_S, check=False)
+        command = [sys.executable, "-c", _RUN_TRIAL, *arguments]
+        finished = subprocess.run(command, stderr=subprocess.PIPE, timeout=TRIAL_TASKS_TIMEOUT_S, check=False)
     except subprocess.TimeoutExpired:
-        raise RuntimeError(f"a trial task did not run within {TIMEOUT_S} s") from None
+        raise RuntimeError(f"a trial task did not run within {TRIAL_TASKS_TIMEOUT_S} s") from None
     if finished.returncode:
         output = finished.stderr.decode(errors="replace").strip()
         print(output, file=sys.stderr, flush=True)
@@ -260,12 +262,12 @@ def run(options: Options, gcs_address: str, ray_node_id: str) -> None:
         raise RuntimeError(f"a trial task did not run ({last_line})")
 
 
-def main(gcs_address: str, ip: str, temp_dir: str, ray_node_id: str) -> None:
+def trial_main(gcs_address: str, ip: str, temp_dir: str, ray_node_id: str) -> None:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    raylet = RayletAddress("", 0, gcs_address, ip, temp_dir, ray_node_id)
-    driver.connect(raylet, {"namespace": NAMESPACE, "log_to_driver": False})
+    own_node = {"_node_ip_address": ip, "_temp_dir": temp_dir} if patches.NODE_KEYWORDS.available() else {}
+    ray.init(gcs_address, namespace=TRIAL_NAMESPACE, log_to_driver=False, **own_node)
     here = NodeAffinitySchedulingStrategy(ray_node_id, soft=False)
     task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=here)(lambda: None)
     with_runtime_env = task.options(runtime_env={"env_vars": {"ZOO_CLUSTER_TRIAL": "1"}})

@@ -1,4 +1,8 @@
-"""Questions and orders to Ray's GCS."""
+"""Questions and orders to Ray's GCS. The Ray runner makes them for the controller, and tasks read the membership.
+
+Ray has no public client for what an autoscaler needs, so this uses the private one: see `patches.GCS_CLIENT`. Ray's
+protobuf messages go no further than this file, which turns them into the records of `wire/reports.py`.
+"""
 
 import itertools
 import json
@@ -7,10 +11,11 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...wire import network
 from ...wire.errors import ClusterError
+from ...wire.immutable import immutable
 from ...wire.reports import Demand, GcsState, LabelConstraint, PendingPlacementGroup, RayJob, RayNodeState, Resources
 from ...wire.snapshot import Membership
 from ...wire.specs import DrainMode
@@ -29,9 +34,21 @@ _NODE_STATUS_DEAD = 2
 _LABEL_OPERATOR_NOT_IN = 2
 _NO_DEADLINE = 0
 _DRAIN_REASONS = {DrainMode.IF_IDLE: 1, DrainMode.FORCE: 2}
+_HELPER_NAMESPACES = {
+    "_dataset_stats_actor",
+    "_dataset_stats_summary_actor",
+    "_train_state_actor",
+    "ActorLocationTracker",
+    "AutoscalingCoordinator",
+    "AutoscalingRequester",
+    "DataUsageCollectionActor",
+    "llm_batch_telemetry",
+    "llm_serve_telemetry",
+}
 
 
-class PublishedMembership(NamedTuple):
+@immutable
+class PublishedMembership:
     membership: Membership  # with the caller's rank
     block_stores: list[str]
 
@@ -52,7 +69,7 @@ def read_membership() -> PublishedMembership | None:
 
 
 class Gcs:
-    """A client of the GCS, for a process that is neither a driver nor a worker."""
+    """For a process that is no driver or worker. Any thread may call it. Calls block, and raise Ray's errors."""
 
     def __init__(self, address: str) -> None:
         import ray
@@ -112,7 +129,7 @@ class Gcs:
         requested = self._read_request(state)  # before the jobs, so that the one that asked is among them
         all_jobs = self._read_users_jobs()
         actors = self._read_living_actors()
-        on_nodes = by_node(actors)
+        on_nodes = actors_by_node(actors)
         return GcsState(
             nodes={node.node_id.hex(): _node_state(node, on_nodes[node.node_id]) for node in state.node_states},
             demand=[_demand(pending.request, pending.count) for pending in state.pending_resource_requests],
@@ -159,6 +176,38 @@ class Gcs:
             return await self._client.async_get_all_actor_info(actor_state_name="ALIVE", timeout=_TIMEOUT_S)
 
         return list(asyncio.run(read_living_actors()).values())
+
+
+# The detached actors that Ray's libraries leave behind for their own books are not the users' work.
+
+
+@dataclass
+class NodeActors:
+    """The living actors of one node."""
+
+    helpers: int = 0
+    others: int = 0
+    held_by_helpers: Counter[str] = field(default_factory=Counter)  # resources
+
+
+def is_helper(actor: Any) -> bool:
+    """`actor` is a row of the GCS's table."""
+    return bool(actor.is_detached) and actor.ray_namespace in _HELPER_NAMESPACES
+
+
+def actors_by_node(actors: Iterable[Any]) -> dict[bytes, NodeActors]:
+    nodes: dict[bytes, NodeActors] = defaultdict(NodeActors)
+    for actor in actors:
+        counts = nodes[actor.node_id]
+        if is_helper(actor):
+            counts.helpers += 1
+            counts.held_by_helpers.update(dict(actor.required_resources))
+        else:
+            counts.others += 1
+    return nodes
+
+
+# From Ray's messages to ours.
 
 
 def _job(job: Any, actors: int) -> RayJob:
@@ -260,45 +309,3 @@ def _sum_of(bundles: list[Demand]) -> Demand:
         for name, amount in bundle.resources.items():
             total[name] = total.get(name, 0) + amount
     return Demand(total, 1, bundles[0].selectors)
-
-
-# The detached actors that Ray's libraries leave behind for their own books. They are not the users' work.
-
-
-_NAMESPACES = {
-    "_dataset_stats_actor",
-    "_dataset_stats_summary_actor",
-    "_train_state_actor",
-    "ActorLocationTracker",
-    "AutoscalingCoordinator",
-    "AutoscalingRequester",
-    "DataUsageCollectionActor",
-    "llm_batch_telemetry",
-    "llm_serve_telemetry",
-}
-
-
-@dataclass
-class NodeActors:
-    """The living actors of one node."""
-
-    helpers: int = 0
-    others: int = 0
-    held_by_helpers: Counter[str] = field(default_factory=Counter)  # resources
-
-
-def is_helper(actor: Any) -> bool:
-    """`actor` is a row of the GCS's table."""
-    return bool(actor.is_detached) and actor.ray_namespace in _NAMESPACES
-
-
-def by_node(actors: Iterable[Any]) -> dict[bytes, NodeActors]:
-    nodes: dict[bytes, NodeActors] = defaultdict(NodeActors)
-    for actor in actors:
-        node = nodes[actor.node_id]
-        if is_helper(actor):
-            node.helpers += 1
-            node.held_by_helpers.update(dict(actor.required_resources))
-        else:
-            node.others += 1
-    return nodes

@@ -1,4 +1,10 @@
-"""The RocksDB store in which a GCS keeps its state, so that a new GCS can go on from there."""
+"""How a GCS comes back: the store that keeps its state, and its process. The head's Ray runner runs this.
+
+The runner turns on Ray's RocksDB store, and reads the GCS's command line and environment from /proc, which works with
+either way to start. It reports the GCS's death apart from a failure of the node, and the controller chooses. With a new
+`gcs_attempt`, the runner launches the same command again, and raylets, actors and tasks go on. With a new epoch and
+`resume_gcs`, the whole head starts on its old store and ports, which is Ray's own way to replace a head's raylet.
+"""
 
 import os
 import subprocess
@@ -17,6 +23,8 @@ from .options import Options
 FOLDER_NAME = "gcs-store"  # in Ray's temp folder
 _USERS_VARIABLES = ("RAY_gcs_storage", "RAY_REDIS_ADDRESS")
 _SESSION_FILE = "session_name"  # Ray writes it once the GCS has stored its first value
+START_TIMEOUT_S = 30.0
+POLL_INTERVAL_S = 0.005
 
 
 def can_be_used(options: Options) -> bool:
@@ -41,13 +49,6 @@ def never_worked(options: Options) -> bool:
 
 def _folder(options: Options) -> str:
     return os.path.join(options["temp-dir"], FOLDER_NAME)
-
-
-# Starts a head's GCS again in place, with the command line and the environment of the first one.
-
-
-START_TIMEOUT_S = 30.0
-POLL_INTERVAL_S = 0.005
 
 
 class GcsProcess:

@@ -1,4 +1,4 @@
-"""Acts when the user imports a module. Importing it here instead would add up to a second to every start."""
+"""Acts when the user imports a module, in a driver or a worker. Importing it here would add a second to every start."""
 
 import importlib.util
 import sys

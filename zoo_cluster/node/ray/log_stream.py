@@ -1,5 +1,6 @@
 """Brings the workers' output to the driver, with Ray's log monitor on a thread, and flushes it before a stop.
 
+The Ray runner streams and flushes, and a driver waits for the flush.
 A flush ends with a batch that has no line. The GCS keeps the order, so a driver that has seen it has all before it.
 """
 
@@ -9,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
 from typing import Any
 
 from . import patches
@@ -76,24 +76,21 @@ def _run(node: Any) -> None:
 
 
 class _Stream:
+    """Ray's log monitor, whose steps take a lock, so that another thread can flush between them."""
+
     def __init__(self, node: Any) -> None:
-        import inspect
         import logging
 
-        import ray
         from ray._private import log_monitor
 
-        logging.getLogger(log_monitor.__name__).setLevel(logging.WARNING)
-        log_monitor.LogMonitor.get_is_autoscaler_v2 = lambda *_: False  # there is no autoscaler, and asking is slow
-        if "gcs_client" in inspect.signature(log_monitor.LogMonitor).parameters:
-            self._publisher = node.get_gcs_client()
-        else:
-            self._publisher = ray._raylet.GcsPublisher(address=node.gcs_address)
+        plain = log_monitor.LogMonitor
+        logging.getLogger(plain.__module__).setLevel(logging.WARNING)
+        overrides = {name: _locked(getattr(plain, name)) for name in _STEPS if hasattr(plain, name)}
+        overrides["get_is_autoscaler_v2"] = lambda *_: False  # there is no autoscaler, and asking is slow
+        monitor_class = type(plain.__name__, (plain,), overrides)
+        self._publisher = node.get_gcs_client()
         self._ip = node.node_ip_address
-        self.monitor = log_monitor.LogMonitor(self._ip, node.get_logs_dir_path(), self._publisher, _is_alive)
-        for name in _STEPS:
-            if hasattr(self.monitor, name):
-                setattr(self.monitor, name, _locked(getattr(self.monitor, name)))
+        self.monitor = monitor_class(self._ip, node.get_logs_dir_path(), self._publisher, _is_alive)
 
     def flush(self, mark: str) -> None:
         with _lock:
@@ -105,11 +102,10 @@ class _Stream:
             self._publisher.publish_logs({"ip": self._ip, "pid": 0, "job": None, "lines": [], "task_name": mark})
 
 
-def _locked(step: Callable[[], Any]) -> Callable[[], Any]:
-    @wraps(step)
-    def run_step() -> Any:
+def _locked(step: Callable[..., Any]) -> Callable[..., Any]:
+    def run_step(monitor: Any) -> Any:
         with _lock:
-            return step()
+            return step(monitor)
 
     return run_step
 

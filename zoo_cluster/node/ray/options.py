@@ -1,4 +1,8 @@
-"""A node as Ray is told of it: options of `ray start`, and environment variables. Only `validate` imports Ray."""
+"""A node as Ray is told of it: options of `ray start`, environment variables, and the command lines that come of them.
+
+The agent builds them. A user's process checks the user's options here, and takes its own variables from here, because
+both ends of Ray's links must agree. Only `validate` imports Ray.
+"""
 
 import json
 import os
@@ -21,6 +25,7 @@ FOR_EXECUTORS = {"num-cpus", "num-gpus", "memory", "resources", "labels", "label
 AS_SETTINGS = {"temp-dir": "temp_dir", "port": "redis_port", "include-dashboard": "include_webui"}
 # Options that the user may not give, each with the setting to use instead.
 OWNED = {"head": "head", "address": "head", "block": None, "node-ip-address": None, "temp-dir": None}
+TRIAL_NAMESPACE = "_ray_internal_zoo_cluster_trial"  # lists of jobs leave out Ray's internal ones
 UV_RUN_SWITCH = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 # With statistics off, Ray's API server still posts a report that says so. Without a URL that fails before it connects.
 NO_USAGE_REPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
@@ -46,6 +51,12 @@ _HEALTH_CHECK_PERIOD_S = 0.5  # the GCS asks each raylet for its load every seco
 _SILENCE_BEYOND_LEASE_S = 2.5  # the agent of a host that is cut off ends its node first
 _PAUSE_MARGIN_S = 10
 GCS_SILENCE_VARIABLE = "ZOO_CLUSTER_GCS_SILENCE_MS"
+_PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY", "https_proxy", "grpc_proxy")
+_ADDRESS_FILE = "ray_current_cluster"
+_METRICS_AGENT_IP = "127.0.0.1"  # where each of Ray's processes sends its metrics
+
+
+# Options.
 
 
 def for_node(
@@ -181,6 +192,9 @@ def _convert(name: str, value: object, click_option: Any) -> object:
     return text
 
 
+# Variables.
+
+
 def link_environment(lease: float) -> dict[str, str]:
     """Returns what every process of the cluster needs, the driver too: Ray must not give up on a link before we do."""
     return {
@@ -314,12 +328,7 @@ def auth_environment(token: str | None) -> dict[str, str]:
     return {"RAY_AUTH_MODE": "disabled"}
 
 
-# Makes Ray's tools find this cluster, whatever else runs on the host.
-
-
-_PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY", "https_proxy", "grpc_proxy")
-_ADDRESS_FILE = "ray_current_cluster"
-_METRICS_AGENT_IP = "127.0.0.1"  # where each of Ray's processes sends its metrics
+# Making Ray's tools find this cluster, whatever else runs on the host.
 
 
 def caller_environment(gcs_address: str, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -354,7 +363,7 @@ def forget_address(temp_dir: str) -> None:
         os.unlink(os.path.join(temp_dir, _ADDRESS_FILE))
 
 
-# Reads the command line that Ray makes for a raylet, and those of the agents within it.
+# The command line that Ray makes for a raylet, and those of the agents within it.
 
 
 def flags_of(command: list[str]) -> dict[str, str]:

@@ -1,6 +1,10 @@
-"""Every patch of Ray, with its reason, its check and what happens without it.
+"""Every patch of Ray and of what it runs on, in any process: its reason, its check, and what happens without it.
 
-The code of a patch asks here first, so a release of Ray that lacks a private name costs only what needs that name.
+The code of a patch asks here first, so a release of Ray that lacks a private name costs only what needs that name. On a
+newer Ray a trial follows, for the fast start and for the driver, and a patch that fails it is left out too.
+
+`tests/unit/test_patches.py` searches the whole package for assignments to other people's objects and for Ray's private
+names, and fails for one that is not listed here. Before you add a patch, look for a public call to wrap, or a subclass.
 """
 
 import inspect
@@ -14,7 +18,8 @@ from typing import Any
 from ...wire.immutable import immutable
 from .. import versions
 
-_warned: set[str] = set()
+_warned: set[str] = set()  # both by a patch's reason
+_ruled_out: set[str] = set()
 
 
 class MissingName(Exception):
@@ -26,11 +31,14 @@ class Patch:
     """One change to Ray, or one use of its private parts.
 
     Each of `needs` is `module:attribute`, or `module:function(keyword)`. Of several that ` or ` joins, one is enough.
+    Each of `changes` is `owner.attribute` as our source spells it, or `owner.* in function` if that computes the name.
     """
 
     reason: str
     needs: tuple[str, ...]
     without: str
+    changes: tuple[str, ...] = ()
+    if_present: tuple[str, ...] = ()  # private names that only some releases have; written as in `needs`
     since: tuple[int, int] = (0, 0)  # an older Ray neither has the names nor needs the patch
 
     def missing(self) -> str | None:
@@ -42,14 +50,23 @@ class Patch:
 
     def available(self) -> bool:
         """Returns whether the patch can be made. If not, it warns once of what that costs."""
+        if self.reason in _ruled_out:
+            return False
         need = self.missing()
-        if need is None:
-            return True
+        if need is not None:
+            self._warn_once(f"has no {_dotted(need)}")
+        return need is None
+
+    def rule_out(self, error: str) -> None:
+        """Makes it unavailable in this process, because it has failed a trial."""
+        _ruled_out.add(self.reason)
+        self._warn_once(f"failed a trial of zoo_cluster's patches ({error})")
+
+    def _warn_once(self, problem: str) -> None:
         version = versions.ray_version() or versions.UNKNOWN_VERSION
         if versions.minor(version) >= self.since and self.reason not in _warned:
             _warned.add(self.reason)
-            warnings.warn(f"Ray {version} has no {_dotted(need)}, so {self.without}.", stacklevel=2)
-        return False
+            warnings.warn(f"Ray {version} {problem}, so {self.without}.", stacklevel=3)
 
 
 def has(name: str) -> bool:
@@ -85,6 +102,7 @@ PIN_RAYLET = Patch(
     reason="Ray takes any raylet of the host, the head's first, and that one may be restarted under the driver.",
     needs=("ray._private.services:find_node_ids or ray._private.services:get_node_to_connect_for_driver",),
     without="a driver that shares its host with other nodes may use one of them, and end when that node does",
+    changes=("services.find_node_ids", "services.get_node_to_connect_for_driver"),
 )
 NODE_KEYWORDS = Patch(
     reason="Ray guesses the address and the temp folder of the driver's node.",
@@ -95,16 +113,19 @@ FRESH_JOB_ID = Patch(
     reason="A new head counts jobs from 1 again, and ids of objects derive from the job's.",
     needs=("ray._private.state:next_job_id",),
     without="a reference from before a lost head may name a new object",
+    changes=("state.next_job_id",),
 )
 GUARD_CALLS = Patch(
     reason="A Ray call without a session starts a local cluster by itself.",
     needs=("ray._private.auto_init_hook:auto_init_ray",),
     without="a Ray call after ray.shutdown() or a lost head is left to Ray, and raises no HeadLostError",
+    changes=("module.auto_init_ray",),
 )
 UNBLOCK_CALLS = Patch(
     reason="Ray ends a process whose session is shut down under a blocked call.",
     needs=("ray._raylet:raise_sys_exit_with_custom_error_message", "ray._raylet:sys"),
     without="a thread that waits in a Ray call when the session ends may end the process",
+    changes=("native.* in interrupting_waits", "native.sys"),
 )
 GATE_CALLS = Patch(
     reason="Ray's native clients wait for a lost GCS for good, and end the process for a handle of an earlier session.",
@@ -120,6 +141,12 @@ GATE_CALLS = Patch(
         "ray._raylet:CoreWorker.shutdown_driver",
     ),
     without="after a lost head only `get` and `wait` are released, and an old actor handle may end the process",
+    changes=(
+        "owner.* in install",
+        "core_worker.* in __init__",
+        "_core_worker.* in _bind_reference_counting",
+        "core_worker.shutdown_driver",
+    ),
 )
 EXPLAIN_OUTAGE = Patch(
     reason="Between two sessions Ray says that it has not been started.",
@@ -129,26 +156,32 @@ EXPLAIN_OUTAGE = Patch(
         "ray._private.state:GlobalState._connect_and_get_accessor",
     ),
     without="while the head is rebuilt, some calls raise Ray's own errors instead of HeadLostError",
+    changes=("Worker.* in _explain_outages", "owner.* in _explain_outages", "worker._internal_kv_reset"),
 )
 ABANDON_INIT = Patch(
     reason="`ray.init` waits for days, and holds Ray's locks, when the head dies in the middle of it.",
     needs=("ray._private.state:state", "ray._private.worker:global_worker.set_is_connected"),
     without="a driver whose head dies while it connects may not connect again",
+    if_present=("ray._private.worker:_connect_or_shutdown_lock",),
+    changes=("worker._connect_or_shutdown_lock", "state._init_lock"),
 )
 DISOWN_IN_CHILD = Patch(
     reason="At its exit a forked child tears down the connection that it shares with its parent.",
     needs=("ray._private.state:state", "ray._private.worker:global_worker.set_is_connected"),
     without="the exit of a forked child may break the driver's session",
+    changes=("worker.core_worker", "type(worker).__getattr__"),
 )
 EXPLAIN_DEATHS = Patch(
     reason="Ray's errors say only that a worker died.",
     needs=("ray.exceptions:ActorDiedError", "ray.exceptions:WorkerCrashedError"),
     without="only the events say that a worker was killed for its memory",
+    changes=("error_class.__str__",),
 )
 IGNORE_UV_RUN = Patch(
     reason="Under `uv run` Ray starts every worker with uv, which executors seldom have.",
     needs=("ray._private.ray_constants:RAY_ENABLE_UV_RUN_RUNTIME_ENV",),
     without="under `uv run` the executors may need uv",
+    changes=("ray_constants.* in ignore",),
 )
 REREAD_SETTINGS = Patch(
     reason="Ray reads its RAY_* variables once, as it is imported.",
@@ -164,13 +197,37 @@ KEEP_TOKEN = Patch(
     reason="Ray retries a call that waited for a lost GCS, even after the stop, and aborts if it then has no token.",
     needs=("ray._private.worker:ensure_token_if_auth_enabled",),
     without="after a lost head, Ray may end this process when the cluster has stopped",
+    changes=("worker.ensure_token_if_auth_enabled",),
 )
 DETACH_AT_SHUTDOWN = Patch(
     reason="An attached client must end its node, and stay away from the next head, once it has left Ray.",
     needs=("ray:shutdown",),
     without="an attached client keeps its node until it exits, and its next Ray call connects again",
+    changes=("ray.shutdown",),
 )
+GCS_CLIENT = Patch(
+    reason="Ray has no public client for demand, drains, jobs, its key-value store, or a message to the drivers.",
+    needs=(
+        "ray._raylet:GcsClient",
+        "ray._raylet:InnerGcsClient.async_get_all_actor_info",
+        "ray._raylet:InnerGcsClient.drain_node",
+        "ray._raylet:InnerGcsClient.drain_nodes",
+        "ray._raylet:InnerGcsClient.get_all_job_info",
+        "ray._raylet:InnerGcsClient.get_all_node_info",
+        "ray._raylet:InnerGcsClient.get_cluster_resource_state",
+        "ray._raylet:InnerGcsClient.internal_kv_exists",
+        "ray._raylet:InnerGcsClient.internal_kv_get",
+        "ray._raylet:InnerGcsClient.internal_kv_keys",
+        "ray._raylet:InnerGcsClient.internal_kv_multi_get",
+        "ray._raylet:InnerGcsClient.internal_kv_put",
+        "ray._raylet:InnerGcsClient.publish_error",
+        "ray._raylet:InnerGcsClient.publish_logs",
+        "ray._raylet:InnerGcsClient.request_cluster_resource_constraint",
+    ),
+    without="what needs that call fails: autoscale, auto_stop, drains, the membership or Ray's tools",
+)  # the nodes use it, and they have the same Ray, but only the driver can warn the user
 ON_DRIVER = (
+    GCS_CLIENT,
     SESSION_ADDRESS,
     PIN_RAYLET,
     NODE_KEYWORDS,
@@ -190,6 +247,11 @@ ON_DRIVER = (
 
 # Checked at first use, because they need a session or a slow import.
 
+COUNT_GPUS = Patch(
+    reason="The drop-in gives a head on the driver as many GPUs as `ray.util.spark` would.",
+    needs=("ray._private.accelerators:NvidiaGPUAcceleratorManager.get_current_node_num_accelerators",),
+    without="the head gets GPUs only if `num_gpus_head_node` is given",
+)
 READ_MEMBERSHIP = Patch(
     reason="The membership lies in the GCS's key-value store, which has no public client.",
     needs=("ray._private.worker:global_worker.gcs_client.internal_kv_get",),
@@ -204,6 +266,7 @@ BLOCKS_IN_PLACE = Patch(
     reason="`from_arrow_refs` looks at each block in a task that needs a CPU, on any node.",
     needs=("ray.data.read_api:cached_remote_fn",),
     without="from_spark() needs a free CPU, and may copy blocks between nodes",
+    changes=("read_api.cached_remote_fn",),
 )
 DATA_PATHS = Patch(
     reason="Ray Data takes a plain path for a folder that all nodes share, and writes to each node's own disk.",
@@ -212,26 +275,49 @@ DATA_PATHS = Patch(
         "ray.data.datasource.file_datasink:_FileDatasink.__init__(filesystem)",
     ),
     without="in Ray Data a plain path means each node's own disk: pass `filesystem=ctx.storage.filesystem`",
+    changes=(
+        "base.__init_subclass__",
+        "data_class.__init__",
+        "data_class.write",
+        "sink_class.__init__",
+        "sink_class.write",
+        "self._zoo_cluster_check",
+        "read_api.read_delta",
+        "data.read_delta",
+        "CheckpointConfig.__init__",
+    ),
 )
 RUN_PATHS = Patch(
     reason="Train and Tune take a plain `storage_path`, and a checkpoint's folder, for one that all nodes share.",
     needs=("ray.train._internal.storage:StorageContext.__init__(storage_filesystem)",),
     without="Train and Tune need `RunConfig(**ctx.storage)`",
+    changes=(
+        "StorageContext.__init__",
+        "Checkpoint.__init__",
+        "Checkpoint.__getstate__",
+        "self._zoo_cluster_on_each_node",
+        "DataParallelTrainer.fit",
+        "Tuner.* in _wrap_restore",
+    ),
 )
 CHECKPOINT_UPLOAD = Patch(
     reason="Ray uploads a checkpoint with PyArrow's copy_files, which is slow with a file system in Python.",
     needs=("pyarrow.fs:copy_files(destination_filesystem)",),
     without="a checkpoint takes longer to reach the driver's folder",
+    changes=("fs.copy_files",),
 )
 TRIAL_FOLDERS = Patch(
     reason="Older releases make a trial's working folder at the driver's session path, on whichever host it runs.",
     needs=("ray.train.constants:_get_ray_train_session_dir",),
     without="the working folders of Tune's trials may stay on the executors' hosts",
+    if_present=("ray.tune.experiment.trial:_noop_logger_creator",),
+    changes=("module.* in install",),
 )
 RAYDP_STAND_IN = Patch(
     reason="`ray.data.from_spark` and `Dataset.to_spark` import RayDP, so a stand-in takes that module's name.",
     needs=(),  # a check would import Ray Data, which takes a second
     without="those two calls ask for RayDP, and `ctx.from_spark` and `ctx.to_spark` still work",
+    changes=("modules.* in stand_in", "module.spark"),
 )
 
 SPARK_BATCHES = Patch(
@@ -243,6 +329,17 @@ SPARK_BATCHES = Patch(
         "ray.data.block:BlockAccessor.batch_to_block",
     ),
     without="a Dataset from Spark keeps its values only with batch_format='pyarrow'",
+    changes=(
+        "Dataset.map_batches",
+        "GroupedData.map_groups",
+        "Dataset.iter_batches",
+        "DataIterator.iter_batches",
+        "Dataset.streaming_split",
+        "shard._zoo_cluster_context",
+        "Dataset.write_datasink",
+        "datasink.write",
+        "Dataset.* in install",
+    ),
 )
 SPARK_ROWS = Patch(
     reason="After `map` and `flat_map`, Ray infers each block's types from its values.",
@@ -254,11 +351,13 @@ SPARK_ROWS = Patch(
         "ray.data._internal.execution.operators.map_transformer:RowMapTransformFn._apply_transform",
     ),
     without="`map` and `flat_map` change the types of a Dataset from Spark: use map_batches",
+    changes=("MapOperator.create", "builder._table_from_pydict"),
 )
 SPARK_PARQUET = Patch(
     reason="Ray reads Spark's Parquet files without Spark's schema, and takes the keys of their folders for strings.",
     needs=("ray.data.read_api:read_datasource",),
     without="read_parquet loses the zones, vectors and keys' types of Spark's files: use from_spark",
+    changes=("read_api.* in install", "source._user_schema", "source._parquet_format_kwargs", "source._partitioning"),
 )
 
 # For a GCS that is started again.
@@ -281,6 +380,7 @@ PRIVATE_TOOL_PORTS = Patch(
     reason="The node holds a tool's ports, so the tool must listen on a loopback address behind them.",
     needs=("aiohttp.web:TCPSite", "aiohttp.web:AppRunner", "grpc.aio._server:Server.wait_for_termination"),
     without="Ray's tools do not start at their first call: set include_webui=True",
+    changes=("web.TCPSite", "Server.add_insecure_port", "Server.add_secure_port", "Server.wait_for_termination"),
 )
 
 # For the last output before a stop.
@@ -296,7 +396,10 @@ FLUSH_OUTPUT = Patch(
 )
 RECEIVE_FLUSH = Patch(
     reason="Nothing public tells a driver that it has printed all output so far.",
-    needs=("ray._private.worker:global_worker_stdstream_dispatcher.remove_handler",),
+    needs=(
+        "ray._private.worker:global_worker_stdstream_dispatcher.remove_handler",
+        "ray._private.worker:global_worker_stdstream_dispatcher.add_handler",
+    ),
     without="a stop waits a fixed time for the last output",
 )
 
@@ -309,8 +412,12 @@ FORK_RUNTIME_ENV = Patch(
 )
 PRELOAD_THREADS = Patch(
     reason="A library that was imported before the fork misses the OMP_NUM_THREADS that Ray sets for a task.",
-    needs=("ray._private.utils:set_num_threads_env_vars_if_unset or ray._private.utils:set_omp_num_threads_if_unset",),
+    needs=(
+        "ray._private.utils:set_num_threads_env_vars_if_unset or ray._private.utils:set_omp_num_threads_if_unset",
+        "threading:Thread._bootstrap",
+    ),
     without="workers start without `preload`",
+    changes=("utils.* in follow_first_task", "thread_class._bootstrap"),
 )
 DEFER_ARROW = Patch(
     reason="Ray imports PyArrow in every worker, only to register its serializers.",
@@ -320,6 +427,7 @@ DEFER_ARROW = Patch(
         "ray._private.worker:Worker.current_task_name",
     ),
     without="every worker imports PyArrow as it starts",
+    changes=("serializers._register_custom_datasets_serializers",),
 )
 
 # On a node that starts by `ray start`.
@@ -328,16 +436,72 @@ START_HOOK = Patch(
     reason="`ray start` has no option against its client server, nor against its calls to cloud metadata addresses.",
     needs=("ray._private.ray_constants:RAY_START_HOOK",),
     without="the head may run Ray's client server, and ask which cloud it is on",
+    changes=("ray_params.* in hook",),
 )
 WORKER_SETUP = Patch(
     reason="A runtime_env's PYTHONPATH hides the module that ends a worker's connections to lost hosts.",
     needs=("ray._private.parameter:RayParams(setup_worker_path)", "ray._private.workers.setup_worker:parser"),
     without="a worker whose runtime_env sets PYTHONPATH prints an import error, and waits minutes for a lost host",
+    changes=("ray_params.setup_worker_path",),
 )
 SPILL_FOLDER = Patch(
     reason="Older releases hand the workers of every node the head's folder for spilled objects.",
     needs=("ray._private.parameter:RayParams(worker_path)",),
     without="spilled objects may stay on the executors' hosts",
+    changes=("ray_params.worker_path",),
+)
+
+# These wrap public names, which need no check.
+
+PUBLIC_WRAPPERS = (
+    Patch(
+        reason="Ray has no option for the variables of one daemon, and launches each with Popen.",
+        needs=(),
+        without="the head would ask which cloud it is on, and Ray would mark a silent host dead 7 s later",
+        changes=("Popen.__init__",),
+    ),
+    Patch(
+        reason="The fork server notes which variables its imports read, for as long as they run.",
+        needs=(),
+        without="a forked worker could miss a variable of its runtime_env",
+        changes=("environ_class.__getitem__",),
+    ),
+    Patch(
+        reason="The server of `preload` notes the seeds and random values that its imports take, while they run.",
+        needs=(),
+        without="all forked workers would draw the same random numbers",
+        changes=("owner.* in watching",),
+    ),
+    Patch(
+        reason="A library is patched as the user imports it, through its loader.",
+        needs=(),
+        without="every driver and worker would import Ray's libraries as it starts",
+        changes=("loader.exec_module",),
+    ),
+    Patch(
+        reason="A dashboard agent takes its parent for the raylet, but is a child of the fork server.",
+        needs=(),
+        without="the dashboard would show another process as the raylet, and no workers",
+        changes=("Process.parent",),
+    ),
+    Patch(
+        reason="The dashboard's tables show what the agents measure, but never call them.",
+        needs=(),
+        without="those tables would stay empty until something else had started the agents",
+        changes=("web.AppRunner",),
+    ),
+    Patch(
+        reason="`ray.init` enables faulthandler, which raises if stderr has no descriptor.",
+        needs=(),
+        without="a driver whose stderr is captured, as in some notebooks, could not connect",
+        changes=("faulthandler.enable",),
+    ),
+    Patch(
+        reason="A script under `zoo-cluster run` calls `ray.init()` itself, and must get the driver's raylet.",
+        needs=(),
+        without="that call would start a local cluster, or take any raylet of the host",
+        changes=("ray.init",),
+    ),
 )
 
 # The fast start. It is made whole or not at all.
@@ -353,11 +517,14 @@ FAST_START = (
         reason="The raylet gets its workers from the fork server, and its runtime-env agent at the first call.",
         needs=("ray._private.services:start_ray_process", "ray._raylet:Config.initialize"),
         without=_PUBLIC_START,
+        if_present=("ray._raylet:persist_port",),
+        changes=("services.start_ray_process", "web.run_app"),
     ),
     Patch(
         reason="Ray sleeps between the steps of a start, where quick polls will do.",
         needs=("ray._private.node:Node.start_gcs_server", "ray._private.node:time", "ray._private.services:get_node"),
         without=_PUBLIC_START,
+        changes=("Node.start_gcs_server", "services.get_node", "node_module.time"),
     ),
     Patch(
         reason="A thread streams the logs, in place of a process that imports Ray again.",
@@ -368,11 +535,14 @@ FAST_START = (
             "ray._private.log_monitor:is_proc_alive",
         ),
         without=_PUBLIC_START,
+        changes=("Node.start_log_monitor",),
     ),
     Patch(
         reason="Ray starts a dashboard process and its agents even with the dashboard off.",
         needs=("ray._private.node:Node.start_api_server", "ray._private.services:start_api_server"),
         without=_PUBLIC_START,
+        if_present=("ray._private.utils:get_dashboard_dependency_error",),
+        changes=("Node.start_api_server", "node._webui_url", "utils.get_dashboard_dependency_error"),
     ),
 )
 

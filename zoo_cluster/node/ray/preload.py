@@ -1,4 +1,9 @@
-"""A second fork server, which has the modules of `preload`. Workers come from it once it listens."""
+"""A second fork server, which has the modules of the setting `preload`. Workers come from it once it listens.
+
+It is apart from the first, so that the node's start never waits for those imports. A worker that is forked from it must
+behave as if it had made them itself. Three things would differ: what the imports left open, their random seeds, and
+the sizes of their thread pools. Each has a class here that repairs it after the fork, or else rules forking out.
+"""
 
 import ctypes
 import fcntl
@@ -23,9 +28,27 @@ from ...wire.messages.agent import AgentEvent
 from ...wire.messages.runner import Preload
 from .. import fork_client, fork_request, forkserver
 from ..runner_link import RunnerLink
-from . import patches, runtime_env
+from . import patches, runtime_env, worker
+from .worker import THREADS_VARIABLE
 
 MAX_REASON_CHARS = 1000
+_BLAS_SETTERS = {  # by the variable that overrides OMP_NUM_THREADS for that library
+    "OPENBLAS_NUM_THREADS": (
+        "openblas_set_num_threads",
+        "openblas_set_num_threads64_",
+        "scipy_openblas_set_num_threads",
+        "scipy_openblas_set_num_threads64_",
+    ),
+    "MKL_NUM_THREADS": ("MKL_Set_Num_Threads",),
+}
+_LIBRARY = re.compile(r" (/.*\.so[.\w]*)$", re.MULTILINE)
+_THREADED_LIBRARY = re.compile(r"lib.*(openblas|mkl_rt|omp)")
+_STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+_ALLOCATOR_THREAD = "jemalloc_bg_thd"  # PyArrow and Polars start it, and jemalloc does without it after a fork
+# What these draw at import names nothing that workers share.
+_HARMLESS_DRAWERS = frozenset({*sys.stdlib_module_names, "fastapi", "opentelemetry", "ray", "sympy", "torch"})
+_NUMPY_SEED_BYTES = 16
+_SMALLEST_RANDOM_TORCH_SEED = 2**32  # PyTorch picks a seed of 53 bits, and people pick small ones
 
 
 def run(request: fork_request.ForkRequest) -> None:
@@ -47,32 +70,13 @@ def run(request: fork_request.ForkRequest) -> None:
     forkserver.serve(listener)
 
 
-# Imports the modules of `preload` so that a fork of this process behaves as if it had imported them itself.
-
-
-THREADS_VARIABLE = "OMP_NUM_THREADS"
-_BLAS_SETTERS = {  # by the variable that overrides OMP_NUM_THREADS for that library
-    "OPENBLAS_NUM_THREADS": (
-        "openblas_set_num_threads",
-        "openblas_set_num_threads64_",
-        "scipy_openblas_set_num_threads",
-        "scipy_openblas_set_num_threads64_",
-    ),
-    "MKL_NUM_THREADS": ("MKL_Set_Num_Threads",),
-}
-_LIBRARY = re.compile(r" (/.*\.so[.\w]*)$", re.MULTILINE)
-_THREADED_LIBRARY = re.compile(r"lib.*(openblas|mkl_rt|omp)")
-
-_after_fork: list[Callable[[], None]] = []
-
-
 def import_for_forking(modules: list[str]) -> str | None:
     """Returns why this process must not be forked afterwards, if so."""
     if not patches.PRELOAD_THREADS.available():
         return "this Ray sets its workers' thread counts in an unknown way"
     os.environ[THREADS_VARIABLE] = "1"  # so that no library starts threads. Each worker gets the raylet's variables
-    leftovers = Leftovers()
-    seeds = Seeds()
+    leftovers = _Leftovers()
+    seeds = _Seeds()
     earlier_libraries = _native_libraries()
     for name in modules:
         try:
@@ -87,14 +91,8 @@ def import_for_forking(modules: list[str]) -> str | None:
             return f"importing {name} draws a random value, which would be the same in all forked workers"
     libraries = _native_libraries()
     runtime_env.note_native_libraries(libraries - earlier_libraries)
-    _after_fork.extend([leftovers.reopen_files, seeds.renew, _ThreadPools(libraries).follow_first_task])
+    worker.after_fork.extend([leftovers.reopen_files, seeds.renew, _ThreadPools(libraries).follow_first_task])
     return None
-
-
-def after_fork() -> None:
-    """Gives a worker open files and random seeds of its own, and has its first task size the thread pools."""
-    for step in _after_fork:
-        step()
 
 
 def _native_libraries() -> set[str]:
@@ -102,73 +100,12 @@ def _native_libraries() -> set[str]:
         return set(_LIBRARY.findall(maps.read()))
 
 
-class _ThreadPools:
-    """A new worker imports a library in its first task, when Ray has set OMP_NUM_THREADS to that task's CPUs."""
+class _Leftovers:
+    """What imports have left that a fork would lose, or share with all other workers. Make it before the imports.
 
-    def __init__(self, paths: set[str]) -> None:
-        libraries = [ctypes.CDLL(path) for path in paths if _THREADED_LIBRARY.match(os.path.basename(path))]
-        blas_names = [name for variable, names in _BLAS_SETTERS.items() if variable not in os.environ for name in names]
-        self._blas = [getattr(each, name) for each in libraries for name in blas_names if hasattr(each, name)]
-        self._openmp = [each.omp_set_num_threads for each in libraries if hasattr(each, "omp_set_num_threads")]
-        self._count: int | None = None
-        self._sized = threading.local()
-
-    def follow_first_task(self) -> None:
-        from ray._private import utils
-
-        for name in ("set_num_threads_env_vars_if_unset", "set_omp_num_threads_if_unset"):
-            if hasattr(utils, name):
-                setattr(utils, name, self._then_size_pools(getattr(utils, name)))
-        if self._openmp:  # its count belongs to a thread
-            thread_class: Any = threading.Thread
-            bootstrap = thread_class._bootstrap
-
-            def size_and_bootstrap(thread: threading.Thread) -> None:
-                self._size_for_this_thread()
-                bootstrap(thread)
-
-            thread_class._bootstrap = size_and_bootstrap
-
-    def _then_size_pools(self, set_variables: Callable[[], Any]) -> Callable[[], Any]:
-        @wraps(set_variables)
-        def set_and_size() -> Any:
-            result = set_variables()
-            if self._count is None:
-                self._size_for_process()
-            self._size_for_this_thread()
-            return result
-
-        return set_and_size
-
-    def _size_for_process(self) -> None:
-        cores = len(os.sched_getaffinity(0))
-        asked = os.environ.get(THREADS_VARIABLE, "").partition(",")[0].strip()
-        self._count = max(1, int(asked)) if asked.isdecimal() else cores
-        for set_threads in self._blas:
-            set_threads(min(self._count, cores))
-        if pyarrow := sys.modules.get("pyarrow"):
-            pyarrow.set_cpu_count(self._count)
-
-    def _size_for_this_thread(self) -> None:
-        if self._count is None or getattr(self._sized, "is_done", False):
-            return
-        self._sized.is_done = True
-        for set_threads in self._openmp:
-            set_threads(self._count)
-
-
-# What imports have left in the server of `preload` that a fork would lose, or share with all other workers.
-#
-# It is read from /proc, so it covers native code too. A file that is open for reading is opened again in each worker.
-# Anything else rules out forking: only another import could make a worker its own thread, socket or shared memory.
-
-
-_STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
-_ALLOCATOR_THREAD = "jemalloc_bg_thd"  # PyArrow and Polars start it, and jemalloc does without it after a fork
-
-
-class Leftovers:
-    """Make it before the imports."""
+    It reads /proc, so it covers native code too. A file that is open for reading is opened again in each worker.
+    Anything else rules out forking: only another import could make a worker its own thread, socket or shared memory.
+    """
 
     def __init__(self) -> None:
         self._earlier_descriptors = set(_open_files().items())
@@ -238,21 +175,13 @@ def _count_threads() -> int:
     return count
 
 
-# Gives each worker random generators of its own, although the server of `preload` made them once for all.
-#
-# A generator that an import seeded from the system's entropy gets a new seed in each worker. One that it gave a fixed
-# seed keeps it, as in a new interpreter. A random value that an import has already drawn cannot be drawn again, so that
-# module cannot be preloaded.
+class _Seeds:
+    """Watches the imports in the server, and then renews the random generators in each of its children.
 
-
-# What these draw at import names nothing that workers share.
-_HARMLESS_DRAWERS = frozenset({*sys.stdlib_module_names, "fastapi", "opentelemetry", "ray", "sympy", "torch"})
-_NUMPY_SEED_BYTES = 16
-_SMALLEST_RANDOM_TORCH_SEED = 2**32  # PyTorch picks a seed of 53 bits, and people pick small ones
-
-
-class Seeds:
-    """Watches the imports in the server, and then renews the generators in each of its children."""
+    A generator that an import seeded from the system's entropy gets a new seed in each worker. One that it gave a fixed
+    seed keeps it, as in a new interpreter. A random value that an import has already drawn cannot be drawn again, so
+    that module cannot be preloaded.
+    """
 
     def __init__(self) -> None:
         self._global: Any = random.random.__self__  # type: ignore[attr-defined]
@@ -354,3 +283,58 @@ def _package_being_imported(frame: FrameType | None) -> str | None:
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else None
+
+
+class _ThreadPools:
+    """A new worker imports a library in its first task, when Ray has set OMP_NUM_THREADS to that task's CPUs."""
+
+    def __init__(self, paths: set[str]) -> None:
+        libraries = [ctypes.CDLL(path) for path in paths if _THREADED_LIBRARY.match(os.path.basename(path))]
+        blas_names = [name for variable, names in _BLAS_SETTERS.items() if variable not in os.environ for name in names]
+        self._blas = [getattr(each, name) for each in libraries for name in blas_names if hasattr(each, name)]
+        self._openmp = [each.omp_set_num_threads for each in libraries if hasattr(each, "omp_set_num_threads")]
+        self._count: int | None = None
+        self._sized = threading.local()
+
+    def follow_first_task(self) -> None:
+        from ray._private import utils
+
+        for name in ("set_num_threads_env_vars_if_unset", "set_omp_num_threads_if_unset"):
+            if hasattr(utils, name):
+                setattr(utils, name, self._then_size_pools(getattr(utils, name)))
+        if self._openmp:  # its count belongs to a thread
+            thread_class: Any = threading.Thread
+            bootstrap = thread_class._bootstrap
+
+            def size_and_bootstrap(thread: threading.Thread) -> None:
+                self._size_for_this_thread()
+                bootstrap(thread)
+
+            thread_class._bootstrap = size_and_bootstrap
+
+    def _then_size_pools(self, set_variables: Callable[[], Any]) -> Callable[[], Any]:
+        @wraps(set_variables)
+        def set_and_size() -> Any:
+            result = set_variables()
+            if self._count is None:
+                self._size_for_process()
+            self._size_for_this_thread()
+            return result
+
+        return set_and_size
+
+    def _size_for_process(self) -> None:
+        cores = len(os.sched_getaffinity(0))
+        asked = os.environ.get(THREADS_VARIABLE, "").partition(",")[0].strip()
+        self._count = max(1, int(asked)) if asked.isdecimal() else cores
+        for set_threads in self._blas:
+            set_threads(min(self._count, cores))
+        if pyarrow := sys.modules.get("pyarrow"):
+            pyarrow.set_cpu_count(self._count)
+
+    def _size_for_this_thread(self) -> None:
+        if self._count is None or getattr(self._sized, "is_done", False):
+            return
+        self._sized.is_done = True
+        for set_threads in self._openmp:
+            set_threads(self._count)

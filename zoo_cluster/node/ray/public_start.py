@@ -1,4 +1,7 @@
-"""Starts a node with Ray's public `ray start`: slower and heavier, but it relies on little."""
+"""Starts a node with Ray's public `ray start`: slower and heavier than the fast start, but it relies on little.
+
+The Ray runner calls `start`, and `ray start` then calls `hook` in its own process, for what it has no option for.
+"""
 
 import json
 import os

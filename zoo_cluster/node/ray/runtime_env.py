@@ -1,4 +1,9 @@
-"""Whether a worker with a runtime_env can be forked: nothing that it changes may have been read already."""
+"""A runtime_env under the fast start: in the fork server, in a forked worker, and in Ray's runtime-env agent.
+
+Ray applies a runtime_env, and then starts a new interpreter. A fork is as good if nothing that the runtime_env changes
+has been read already. So the fork server records the variables that its imports read and the modules that they look
+for, and a worker compares its runtime_env with that record. When in doubt, it takes the slow way.
+"""
 
 import hashlib
 import mmap
@@ -14,10 +19,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from .. import fork_client
-from ..fork_request import ForkRequest
+from ..fork_request import ForkRequest, run_script
 from ..linux.node_dir import MARKER
 from . import patches
-from .worker import run_script
 
 # Native code reads these as it loads, where no hook sees it.
 _READ_BY_INTERPRETER = ("PYTHON", "LD_", "LC_", "LANG", "TZ", "HOME", "MALLOC_", "GLIBC_", "GRPC_", "OPENSSL_", "SSL_")
@@ -30,11 +34,16 @@ _NUMERIC_LIBRARY = re.compile(r"/(numpy|scipy|pandas|pyarrow|sklearn|scikit_lear
 # A forked worker applies the first two itself, and Ray makes every worker's output unbuffered.
 _HANDLED = ("PYTHONPATH", "OMP_NUM_THREADS", "PYTHONUNBUFFERED")
 _READ_AT_START = ("sitecustomize", "usercustomize")
+RESTART_DELAY_S = 0.5
+_PORT_FLAG = "--runtime-env-agent-port="
 
 _read_variables: set[str] = set()
 _read_prefixes = list(_READ_BY_INTERPRETER)
 _other_libraries: list[str] = []
 _sought_modules: set[str] = set()  # also those that were not found
+
+
+# In the fork server.
 
 
 class _ImportSpy:
@@ -69,48 +78,7 @@ def note_native_libraries(paths: Iterable[str]) -> None:
     _other_libraries.extend(path for path in paths if not _NUMERIC_LIBRARY.search(path))
 
 
-def obstacle_in_variables(changed: Iterable[str]) -> str | None:
-    for name in sorted(changed):
-        if name in _HANDLED:
-            continue
-        if name in _read_variables or name.startswith(tuple(_read_prefixes)):
-            return f"sets {name}, which is read as Python starts or as a module is imported"
-        if library := next((path for path in _other_libraries if _mentions(path, name)), None):
-            return f"sets {name}, which {os.path.basename(library)} may have read as it was preloaded"
-    return None
-
-
-def _mentions(library: str, name: str) -> bool:
-    try:
-        with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-            return content.find(os.fsencode(name)) >= 0
-    except OSError:
-        return True
-
-
-def obstacle_in_module_path(old: list[str], new: list[str]) -> str | None:
-    """Both are the absolute entries of a PYTHONPATH."""
-    if [entry for entry in new if entry in old] != old:
-        return "takes folders off PYTHONPATH, or changes their order"
-    settled = {*sys.modules, *_sought_modules, *_READ_AT_START} - {"__main__"}
-    for entry in new:
-        if entry in old or not os.path.exists(entry):
-            continue
-        try:
-            names = {name.partition(".")[0] for name in os.listdir(entry) if _is_importable(entry, name)}
-        except OSError:
-            return "puts something on PYTHONPATH that is no readable folder"
-        if shadowing := names & settled:
-            return f"brings a module {min(shadowing)}, which was imported from elsewhere"
-    return None
-
-
-def _is_importable(folder: str, name: str) -> bool:
-    is_package = os.path.exists(os.path.join(folder, name, "__init__.py"))
-    return is_package or name.endswith((".py", ".pyc", ".so"))
-
-
-# Gives a forked worker its runtime_env, as a new interpreter would have got it.
+# In a worker.
 
 
 def enter(context: dict[str, Any]) -> str | None:
@@ -169,14 +137,51 @@ def _replace_module_path(old: list[str], new: list[str]) -> None:
         sys.path[start:] = new + [entry for entry in sys.path[start:] if entry not in old]
 
 
-# Ray's runtime-env agent, started only when a raylet first calls it.
+def obstacle_in_variables(changed: Iterable[str]) -> str | None:
+    for name in sorted(changed):
+        if name in _HANDLED:
+            continue
+        if name in _read_variables or name.startswith(tuple(_read_prefixes)):
+            return f"sets {name}, which is read as Python starts or as a module is imported"
+        if library := next((path for path in _other_libraries if _mentions(path, name)), None):
+            return f"sets {name}, which {os.path.basename(library)} may have read as it was preloaded"
+    return None
 
 
-RESTART_DELAY_S = 0.5
-_PORT_FLAG = "--runtime-env-agent-port="
+def _mentions(library: str, name: str) -> bool:
+    try:
+        with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            return content.find(os.fsencode(name)) >= 0
+    except OSError:
+        return True
 
 
-def start_on_demand(listener: socket.socket, fork_server: str, command: list[str]) -> None:
+def obstacle_in_module_path(old: list[str], new: list[str]) -> str | None:
+    """Both are the absolute entries of a PYTHONPATH."""
+    if [entry for entry in new if entry in old] != old:
+        return "takes folders off PYTHONPATH, or changes their order"
+    settled = {*sys.modules, *_sought_modules, *_READ_AT_START} - {"__main__"}
+    for entry in new:
+        if entry in old or not os.path.exists(entry):
+            continue
+        try:
+            names = {name.partition(".")[0] for name in os.listdir(entry) if _is_importable(entry, name)}
+        except OSError:
+            return "puts something on PYTHONPATH that is no readable folder"
+        if shadowing := names & settled:
+            return f"brings a module {min(shadowing)}, which was imported from elsewhere"
+    return None
+
+
+def _is_importable(folder: str, name: str) -> bool:
+    is_package = os.path.exists(os.path.join(folder, name, "__init__.py"))
+    return is_package or name.endswith((".py", ".pyc", ".so"))
+
+
+# Ray's runtime-env agent, which most nodes never need.
+
+
+def start_agent_on_demand(listener: socket.socket, fork_server: str, command: list[str]) -> None:
     """Holds the agent's port for ever, and has the agent forked whenever a connection waits and none is running."""
     script_index = next(index for index, word in enumerate(command) if word.endswith(".py"))
     argv = [f"{_PORT_FLAG}0" if word.startswith(_PORT_FLAG) else word for word in command[script_index:]]

@@ -1,22 +1,24 @@
-"""Ray's Python processes, forked from one interpreter that has imported Ray instead of each importing it anew."""
+"""Ray's workers, forked from one interpreter that has imported Ray, instead of each importing it anew.
+
+The raylet runs `fork_client.py` with the arguments and variables that it meant for a worker. The fork server's child
+takes those on, and runs Ray's own worker script. So the worker must end up as a new interpreter would have. Where that
+cannot be had, see `runtime_env.py`, it goes through Ray's setup script, and gets a new interpreter after all.
+"""
 
 import json
 import os
-import runpy
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
-from ..fork_request import ForkRequest
+from ..fork_request import ForkRequest, run_script
 from ..linux import procs
 from . import patches, runtime_env
-from . import preload as preloaded
 from .import_hook import after_import, around_import
-from .preload import THREADS_VARIABLE
 from .worker_setup import ARCHIVE, CONTEXT_FLAG, keep_archive_on_path, with_own_spill_folder
 
 # What a worker imports for its first task. Not NumPy or Arrow: they start threads, and read OMP_NUM_THREADS once.
@@ -38,6 +40,13 @@ _RUN_REAPER = ";".join(
         "main(int(sys.argv[2]))",
     ]
 )
+READINESS_TASK = "zoo_cluster_ready"
+THREADS_VARIABLE = "OMP_NUM_THREADS"
+
+after_fork: list[Callable[[], None]] = []  # what the server of `preload` leaves each worker to do
+
+
+# In the fork server.
 
 
 def preload() -> None:
@@ -52,13 +61,16 @@ def preload() -> None:
         for name in for_import:
             del os.environ[name]
     import_if_present(_START_IMPORTS)
-    import_module(".lost_connections", __package__)  # once, instead of in each worker
+    import_module("...lost_hosts", __name__)  # once, instead of in each worker
 
 
 def import_if_present(names: tuple[str, ...]) -> None:
     for name in names:
         with suppress(Exception), runtime_env.recording():
             import_module(name)
+
+
+# In its children.
 
 
 def reread_environment() -> None:
@@ -86,11 +98,6 @@ def run(request: ForkRequest) -> None:
     _run_worker([with_own_spill_folder(word) for word in request.argv])
 
 
-def run_script(argv: list[str]) -> None:
-    sys.argv = argv
-    runpy.run_path(argv[0], run_name="__main__")
-
-
 def _become_reaper(worker_pid: int) -> NoReturn:
     procs.signal_on_parent_death(os.getppid(), signal.SIGINT)
     # A new image, so that the reaper does not hold a second copy of Ray's pages in YARN's count.
@@ -114,8 +121,9 @@ def _run_worker(argv: list[str]) -> None:
         run_script([context_word if word.startswith(CONTEXT_FLAG) else word for word in argv])
         return
     reread_environment()
-    preloaded.after_fork()
-    defer()
+    for step in after_fork:
+        step()
+    _defer_arrow()
     run_script(worker_argv)
 
 
@@ -130,16 +138,11 @@ def _is_for_setup(word: str) -> bool:
     return word in ("-s", "-S") or word.startswith((CONTEXT_FLAG, "--language="))
 
 
-# Spares a worker that never uses PyArrow its import, which is half of a forked worker's start.
-#
-# Ray imports it in a worker's first task, only to register serializers. No object needs them before it is imported.
+def _defer_arrow() -> None:
+    """Spares a worker that never uses PyArrow its import, which is half of a forked worker's start.
 
-
-READINESS_TASK = "zoo_cluster_ready"
-
-
-def defer() -> None:
-    """Call it in a worker, before its first task."""
+    Ray imports it in a worker's first task, only to register serializers. No object needs them before it is imported.
+    """
     if not patches.DEFER_ARROW.available():
         return
     serializers: Any = sys.modules["ray._private.arrow_serialization"]

@@ -1,6 +1,7 @@
-"""Runs Ray's API server or a dashboard agent in a forked process, behind ports that the node holds.
+"""The process of Ray's API server or of a dashboard agent: Ray's own script, forked, behind ports that the node holds.
 
 A tool binds its usual port numbers, but on a loopback address. So the addresses that it publishes are the held ones.
+Ray has no option for that, nor a sign that the tool is ready, so both come from wrappers of aiohttp and gRPC.
 """
 
 import json
@@ -13,10 +14,10 @@ from importlib import import_module
 from typing import Any
 
 from .. import versions
-from ..fork_request import ForkRequest
+from ..fork_request import ForkRequest, run_script
 from ..ray import patches
 from ..ray.options import flags_of
-from ..ray.worker import reread_environment, run_script
+from ..ray.worker import reread_environment
 
 PRIVATE_IP = "127.0.0.3"  # never a node's own address
 READY = b"\n"
@@ -26,6 +27,48 @@ AGENT_BY_ID_PREFIX = "DASHBOARD_AGENT_ADDR_NODE_ID_PREFIX:"
 AGENT_BY_IP_PREFIX = "DASHBOARD_AGENT_ADDR_IP_PREFIX:"
 WAKE_INTERVAL_S = 5.0
 WAKE_TIMEOUT_S = 2.0
+API_SERVER_SCRIPT = "dashboard.py"
+_SHARED_FLAGS = (
+    "--temp-dir",
+    "--log-dir",
+    "--session-dir",
+    "--logging-rotate-bytes",
+    "--logging-rotate-backup-count",
+    "--gcs-address",
+    "--cluster-id-hex",
+    "--node-ip-address",
+)
+_RAYLET_PORT_PLACEHOLDER = "RAY_NODE_MANAGER_PORT_PLACEHOLDER"
+
+
+# In the Ray runner. Both command lines derive from the one that Ray gives a raylet for its dashboard agent.
+
+
+def dashboard_agent_argv(agent_command: list[str], raylet_port: int, http_port: int, grpc_port: int) -> list[str]:
+    """Returns the script and its arguments for a full agent that exports no metrics."""
+    words = agent_command[_script_index(agent_command) :]
+    argv = [word.replace(_RAYLET_PORT_PLACEHOLDER, str(raylet_port)) for word in words if word != "--minimal"]
+    return [*argv, f"--listen-port={http_port}", f"--grpc-port={grpc_port}", "--disable-metrics-collection"]
+
+
+def api_server_argv(agent_command: list[str], host: str, port: int) -> list[str]:
+    """Returns the script and its arguments."""
+    flags = flags_of(agent_command)
+    folder = os.path.dirname(agent_command[_script_index(agent_command)])
+    return [
+        os.path.join(folder, API_SERVER_SCRIPT),
+        f"--host={host}",
+        f"--port={port}",
+        "--port-retries=0",
+        *(f"{name}={flags[name]}" for name in _SHARED_FLAGS),
+    ]
+
+
+def _script_index(command: list[str]) -> int:
+    return next(index for index, word in enumerate(command) if word.endswith(".py"))
+
+
+# In the tool's process.
 
 
 def run(request: ForkRequest) -> None:
@@ -149,44 +192,3 @@ class _AgentWaker:
             ip, http_port, _ = json.loads(value)
             with suppress(OSError), socket.create_connection((ip, http_port), WAKE_TIMEOUT_S) as connection:
                 connection.sendall(b"GET /api/local_raylet_healthz HTTP/1.0\r\n\r\n")
-
-
-# The command lines of Ray's tools. Both derive from the one that Ray gives a raylet for its dashboard agent.
-
-
-API_SERVER_SCRIPT = "dashboard.py"
-_SHARED_FLAGS = (
-    "--temp-dir",
-    "--log-dir",
-    "--session-dir",
-    "--logging-rotate-bytes",
-    "--logging-rotate-backup-count",
-    "--gcs-address",
-    "--cluster-id-hex",
-    "--node-ip-address",
-)
-_RAYLET_PORT_PLACEHOLDER = "RAY_NODE_MANAGER_PORT_PLACEHOLDER"
-
-
-def dashboard_agent(agent_command: list[str], raylet_port: int, http_port: int, grpc_port: int) -> list[str]:
-    """Returns the script and its arguments for a full agent that exports no metrics."""
-    words = agent_command[_script_index(agent_command) :]
-    argv = [word.replace(_RAYLET_PORT_PLACEHOLDER, str(raylet_port)) for word in words if word != "--minimal"]
-    return [*argv, f"--listen-port={http_port}", f"--grpc-port={grpc_port}", "--disable-metrics-collection"]
-
-
-def api_server(agent_command: list[str], host: str, port: int) -> list[str]:
-    """Returns the script and its arguments."""
-    flags = flags_of(agent_command)
-    folder = os.path.dirname(agent_command[_script_index(agent_command)])
-    return [
-        os.path.join(folder, API_SERVER_SCRIPT),
-        f"--host={host}",
-        f"--port={port}",
-        "--port-retries=0",
-        *(f"{name}={flags[name]}" for name in _SHARED_FLAGS),
-    ]
-
-
-def _script_index(command: list[str]) -> int:
-    return next(index for index, word in enumerate(command) if word.endswith(".py"))

@@ -1,4 +1,4 @@
-"""The life cycle of one of Ray's tools: checked, forked, awaited, and started again after its death."""
+"""The life cycle of one of Ray's tools, in the Ray runner: checked, forked, awaited, and started again if it dies."""
 
 import os
 import signal
@@ -39,6 +39,8 @@ class Surroundings:
 
 @immutable
 class ToolSpec:
+    """What tells the API server from a dashboard agent."""
+
     name: str
     argv: list[str]
     env: dict[str, str]
@@ -56,11 +58,11 @@ class Tool:
         self._lock = threading.Lock()
         self._failure = ""
         self._retry_at = 0.0
-        self._has_warned = False  # Ray Data may call once per task, and one event says it all
+        self._warned: set[bool] = set()  # by `tell_drivers`. Ray Data may call once per task, and one event says it all
         self.is_running = False
 
-    def ensure_running(self) -> None:
-        """Returns when the tool serves. Raises Unavailable."""
+    def ensure_running(self, *, tell_drivers: bool) -> None:
+        """Returns when the tool serves. Raises Unavailable, and reports the first such failure as an event."""
         with self._lock:
             if self.is_running:
                 return
@@ -69,9 +71,9 @@ class Tool:
                 self._start()
             except Unavailable as cause:
                 text = f"{self._spec.name} cannot start on {self._surroundings.ip}: {cause}"
-                if not self._has_warned:
-                    self._has_warned = True
-                    self._report(EventKind.WARNING, text)
+                if tell_drivers not in self._warned:
+                    self._warned.add(tell_drivers)
+                    self._surroundings.tell_agent(AgentEvent(EventKind.WARNING, text, tell_drivers))
                 raise Unavailable(text) from None
 
     def _check(self) -> None:
@@ -97,10 +99,8 @@ class Tool:
             self._failure = str(error)
             self._retry_at = time.monotonic() + RETRY_DELAY_S
             raise Unavailable(self._failure) from None
-        self._has_warned = False
-        self._report(
-            EventKind.TOOL, f"{self._spec.name} was called, and started in {time.monotonic() - started_at:.1f} s"
-        )
+        self._warned.clear()
+        self._report(f"{self._spec.name} was called, and started in {time.monotonic() - started_at:.1f} s")
 
     def _launch(self) -> None:
         """Forks the tool and waits for it. `process.run` is the other end of the link."""
@@ -139,10 +139,10 @@ class Tool:
             lines.read()
         _kill_group(pid)
         self.is_running = False
-        self._report(EventKind.TOOL, f"{self._spec.name} has ended. The next call starts it again.")
+        self._report(f"{self._spec.name} has ended. The next call starts it again.")
 
-    def _report(self, kind: EventKind, text: str) -> None:
-        self._surroundings.tell_agent(AgentEvent(kind, text))
+    def _report(self, text: str) -> None:
+        self._surroundings.tell_agent(AgentEvent(EventKind.TOOL, text))
 
 
 def _kill_group(leader_pid: int) -> None:

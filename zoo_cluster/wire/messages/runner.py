@@ -1,4 +1,4 @@
-"""Between an agent and the runners that it has the fork server start. A runner's first message is its job."""
+"""Between an agent and the runners that it has the fork server start. The first message to a runner is its job."""
 
 from dataclasses import field
 from typing import Any
@@ -37,7 +37,7 @@ class StepReached(Message):
 
 
 @immutable
-class Daemon:
+class RayDaemon:
     pid: int
     name: str
 
@@ -49,19 +49,23 @@ class RayStarted(Message):
     ray_node_id: str
     gcs_address: str
     fast_start: bool
-    daemons: list[Daemon]
+    daemons: list[RayDaemon]
     gcs_is_stored: bool = False
 
 
 @immutable
 class RayFailed(Message):
+    """The start has failed, or a daemon has died. The flags tell the agent which other way it can try."""
+
     reason: str
     lacks_private_name: bool = False  # one that the fast start needs
     blames_gcs_store: bool = False
 
 
 @immutable
-class RestartGcs(Message):
+class RelaunchGcs(Message):
+    """Replace the GCS, and nothing else. `GcsChanged` tells the outcome."""
+
     attempt: int
 
 
@@ -89,7 +93,7 @@ class DrainRaylet(Request[bool]):
 
 
 RunnerRequest = GcsRequest | MeasureSpeed | FlushOutput | DrainRaylet
-ToRayRunner = Call | RestartGcs
+ToRayRunner = Call | RelaunchGcs
 FromRayRunner = StepReached | RayStarted | RayFailed | GcsChanged | ApiServerLaunched | AgentEvent | Reply
 
 # The server that has the modules of `preload`. It sends an AgentEvent if it cannot serve.
