@@ -47,6 +47,7 @@ with RayContext(sc, **json.loads(os.environ["SETTINGS"])) as ctx:
 """
 # Ray's clients ping after five minutes, so a real pause meets a ping only now and then.
 QUICK = {"lease_ttl": 3, "env": {"RAY_grpc_client_keepalive_time_ms": "2000"}}
+QUICK |= {"health_check": "true", "health_failures": 1, "health_grace": 0, "hook_timeout": 10}
 
 
 @pytest.mark.parametrize(

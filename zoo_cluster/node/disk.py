@@ -18,6 +18,7 @@ from .linux.node_dir import NodeDir
 
 Result = TypeVar("Result")
 MAX_BACKLOG = 4
+
 OUTPUT = "node.log"
 EXPLAIN_FAILURES = (OUTPUT, "raylet.err", "gcs_server.err", "raylet.out", "gcs_server.out")
 MAX_OUTPUT_BYTES = 4 * 2**20

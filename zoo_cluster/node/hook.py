@@ -25,6 +25,7 @@ from .runner_link import RunnerHandle, RunnerLink
 
 MAX_REASON_CHARS = 500
 MAX_ERROR_CHARS = 1000
+MAX_TIMER_DELAY_S = 2.0  # a timer that is later means that the agent was suspended, and the hook with it
 HookFunction = Callable[[], object]
 
 
@@ -75,10 +76,14 @@ class Hook:
         self._fail("its process died")
 
     def _expect_outcome_within(self, delay_s: float) -> None:
-        self._loop.call_later(delay_s, functools.partial(self._kill_if_stuck, self._finished_calls))
+        due_at = time.monotonic() + delay_s
+        self._loop.call_later(delay_s, functools.partial(self._kill_if_stuck, self._finished_calls, due_at))
 
-    def _kill_if_stuck(self, finished_calls: int) -> None:
+    def _kill_if_stuck(self, finished_calls: int, due_at: float) -> None:
         if self.has_ended or self._finished_calls > finished_calls:
+            return
+        if time.monotonic() - due_at > MAX_TIMER_DELAY_S:
+            self._expect_outcome_within(self._timeout_s)
             return
         pid, start_time = self._process
         for descendant in procs.below([pid], procs.scan()):

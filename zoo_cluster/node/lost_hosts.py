@@ -24,10 +24,12 @@ from .linux.node_dir import read_record, write_record
 
 FILE_NAME = "lost-hosts.json"
 LostHosts = dict[str, float]  # an address, and the `time.monotonic()` at which the agent heard of its loss
+
 # gRPC makes it the TCP_USER_TIMEOUT of each socket that Ray connects, and by that we know them.
 TIMEOUT_VARIABLE = "RAY_grpc_client_keepalive_timeout_ms"
 IDLE_INTERVAL_S = 1.0
 BUSY_INTERVAL_S = 0.5
+
 _SO_PEERNAME = 28  # unlike getpeername(), it also answers while the socket connects
 _ADDRESS_LAYOUTS: dict[int, struct.Struct] = {
     socket.AF_INET: struct.Struct("4x4s8x"),  # sin_addr in struct sockaddr_in

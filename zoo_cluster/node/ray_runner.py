@@ -54,6 +54,7 @@ from .tools.ports import ToolPorts
 from .tools.tool import Surroundings
 
 DAEMON_NAMES = {"raylet": "raylet", "gcs_server": GCS}  # by the name of the process
+
 SPEED_TEST_S = 0.25
 COMPRESSED_BYTES = 2**16
 COPIED_BYTES = 2**24

@@ -26,6 +26,7 @@ SHARED_MEMORY_INTERVAL_S = 10.0
 SHARED_MEMORY_INTERVAL_AFTER_CHANGE_S = 1.0
 STOPPED_STATES = "Tt"
 MAX_SAMPLE_GAP_S = 10.0  # after a longer one the agent has been suspended itself, along with its daemons
+
 _BLOCK_BYTES = 512
 _OBJECT_STORE_PREFIX = "/dev/shm/plasma"
 

@@ -39,6 +39,7 @@ _CONSTANT = ("get_current_job_id", "get_job_config")
 # Among the arguments of create_actor.
 _ACTOR_ARGUMENTS_POSITION = 2
 _ACTOR_NAME_POSITION = 9
+
 # Methods of the core worker that must not get a reference of an earlier session.
 _CHECK_FIRST = {
     "async_wait_placement_group_ready",

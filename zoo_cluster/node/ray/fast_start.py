@@ -27,11 +27,13 @@ from .options import TRIAL_NAMESPACE, Options, arguments, dashboard_agent_comman
 
 OnStep = Callable[[str], None]
 OnLaunch = Callable[[int, str], None]  # a pid, and Ray's name for that kind of process
+
 FIRST_POLL_INTERVAL_S = 0.005
 MAX_POLL_INTERVAL_S = 0.25
 POLL_BACKOFF = 1.2
 SHORTENED_SLEEP_S = 0.02
 GCS_TIMEOUT_S = 30
+
 # Options of `ray start` that have another name in RayParams.
 _PARAM_NAMES = {
     "address": "gcs_address",
@@ -51,6 +53,7 @@ _DIRECT_OPTIONS = {
 _NO_AGENT = " "  # the raylet refuses an empty command, and starts nothing for one without words
 _METRICS_PORTS = ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME")
 _PORT_NOT_IN_USE = -1
+
 TRIAL_TASKS_TIMEOUT_S = 25  # for connecting too: a raylet keeps a driver waiting until its first workers are up
 _RUN_TRIAL = f"import sys;del sys.path[0];from {__name__} import trial_main;trial_main(*sys.argv[1:])"
 

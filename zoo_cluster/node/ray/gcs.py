@@ -29,11 +29,13 @@ _SMALLEST_AMOUNT = 1e-4  # Ray's own precision
 _LARGEST_AMOUNT = 2**63
 _TIMEOUT_S = 5
 _READ_MEMBERSHIP_TIMEOUT_S = 30
+
 # From Ray's autoscaler.proto.
 _NODE_STATUS_DEAD = 2
 _LABEL_OPERATOR_NOT_IN = 2
 _NO_DEADLINE = 0
 _DRAIN_REASONS = {DrainMode.IF_IDLE: 1, DrainMode.FORCE: 2}
+
 _HELPER_NAMESPACES = {
     "_dataset_stats_actor",
     "_dataset_stats_summary_actor",

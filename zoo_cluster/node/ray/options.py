@@ -41,9 +41,11 @@ _DAEMON_PORTS = (
 )
 _HEAD_PORTS = ("port", "dashboard-port", "ray-client-server-port")
 _PORT_OPTION = re.compile(r"(.*-)?port(s|-list)?")
+
 _PRELOAD_VARIABLE = "RAY_preload_python_modules"
 _WORKER_PRELOAD = "zoo_cluster.storage.worker_preload,zoo_cluster.node.ray.worker_preload"
-_TIMEOUT_MARK_MS = 7  # no other library's sockets have so odd a timeout, so `lost_connections` can tell Ray's by it
+
+_TIMEOUT_MARK_MS = 7  # no other library's sockets have so odd a timeout, so `lost_hosts` can tell Ray's by it
 _WEEK_S = 7 * 86400
 _NEVER_MS = 2**31 - 1  # to gRPC
 _RAYS_PING_INTERVAL_S = 300
@@ -51,6 +53,7 @@ _HEALTH_CHECK_PERIOD_S = 0.5  # the GCS asks each raylet for its load every seco
 _SILENCE_BEYOND_LEASE_S = 2.5  # the agent of a host that is cut off ends its node first
 _PAUSE_MARGIN_S = 10
 GCS_SILENCE_VARIABLE = "ZOO_CLUSTER_GCS_SILENCE_MS"
+
 _PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY", "https_proxy", "grpc_proxy")
 _ADDRESS_FILE = "ray_current_cluster"
 _METRICS_AGENT_IP = "127.0.0.1"  # where each of Ray's processes sends its metrics

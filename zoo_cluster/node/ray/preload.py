@@ -32,6 +32,7 @@ from . import patches, runtime_env, worker
 from .worker import THREADS_VARIABLE
 
 MAX_REASON_CHARS = 1000
+
 _BLAS_SETTERS = {  # by the variable that overrides OMP_NUM_THREADS for that library
     "OPENBLAS_NUM_THREADS": (
         "openblas_set_num_threads",
@@ -43,8 +44,10 @@ _BLAS_SETTERS = {  # by the variable that overrides OMP_NUM_THREADS for that lib
 }
 _LIBRARY = re.compile(r" (/.*\.so[.\w]*)$", re.MULTILINE)
 _THREADED_LIBRARY = re.compile(r"lib.*(openblas|mkl_rt|omp)")
+
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _ALLOCATOR_THREAD = "jemalloc_bg_thd"  # PyArrow and Polars start it, and jemalloc does without it after a fork
+
 # What these draw at import names nothing that workers share.
 _HARMLESS_DRAWERS = frozenset({*sys.stdlib_module_names, "fastapi", "opentelemetry", "ray", "sympy", "torch"})
 _NUMPY_SEED_BYTES = 16

@@ -34,7 +34,8 @@ _NUMERIC_LIBRARY = re.compile(r"/(numpy|scipy|pandas|pyarrow|sklearn|scikit_lear
 # A forked worker applies the first two itself, and Ray makes every worker's output unbuffered.
 _HANDLED = ("PYTHONPATH", "OMP_NUM_THREADS", "PYTHONUNBUFFERED")
 _READ_AT_START = ("sitecustomize", "usercustomize")
-RESTART_DELAY_S = 0.5
+
+AGENT_RESTART_DELAY_S = 0.5
 _PORT_FLAG = "--runtime-env-agent-port="
 
 _read_variables: set[str] = set()
@@ -191,7 +192,7 @@ def start_agent_on_demand(listener: socket.socket, fork_server: str, command: li
         link = fork_client.request_fork(fork_server, "node.ray.runtime_env", argv, {}, [listener.fileno()])
         link.recv(1)  # returns when the agent has died
         link.close()
-        time.sleep(RESTART_DELAY_S)
+        time.sleep(AGENT_RESTART_DELAY_S)
 
 
 def run(request: ForkRequest) -> None:

@@ -43,6 +43,7 @@ _RUN_REAPER = ";".join(
 READINESS_TASK = "zoo_cluster_ready"
 THREADS_VARIABLE = "OMP_NUM_THREADS"
 
+
 after_fork: list[Callable[[], None]] = []  # what the server of `preload` leaves each worker to do
 
 

@@ -30,11 +30,13 @@ REQUEST_TIMEOUT_S = 30.0
 GCS_TIMEOUT_S = 30
 _API_SERVER_KEYS = ("dashboard", "webui:url")
 _ALL_INTERFACES = ("0.0.0.0", "::")
+
 LOOKUP_TIMEOUT_S = 5
 _ID_FIELDS = ["actor_id", "owner_id", "job_id", "node_id", "placement_group_id"]
 _ACTOR_ID = re.compile("[0-9a-f]{32}")
-_TIMEOUTS = ("timeout", "server_timeout_multiplier")
+_TIMEOUT_PARAMETERS = ("timeout", "server_timeout_multiplier")
 _GET_BY_ID = {"filter_keys": ["actor_id"], "filter_predicates": ["="], "detail": ["True"]}
+
 MAX_HEAD_BYTES = 2**16
 LINGER_S = 1.0
 
@@ -220,7 +222,7 @@ def requested_actor(target: str) -> str | None:
     """Returns the actor's id if `target` is the URL path and query that `get_actor` sends."""
     path, _, query = target.partition("?")
     parameters = parse_qs(query)
-    for name in _TIMEOUTS:
+    for name in _TIMEOUT_PARAMETERS:
         parameters.pop(name, None)
     actor_ids = parameters.pop("filter_values", [])
     if path != "/api/v0/actors" or parameters != _GET_BY_ID or len(actor_ids) != 1:

@@ -21,12 +21,14 @@ from ..ray.worker import reread_environment
 
 PRIVATE_IP = "127.0.0.3"  # never a node's own address
 READY = b"\n"
+
 # Where the GCS keeps the agents' addresses.
 NAMESPACE = b"dashboard"
 AGENT_BY_ID_PREFIX = "DASHBOARD_AGENT_ADDR_NODE_ID_PREFIX:"
 AGENT_BY_IP_PREFIX = "DASHBOARD_AGENT_ADDR_IP_PREFIX:"
 WAKE_INTERVAL_S = 5.0
 WAKE_TIMEOUT_S = 2.0
+
 API_SERVER_SCRIPT = "dashboard.py"
 _SHARED_FLAGS = (
     "--temp-dir",
