@@ -84,5 +84,4 @@ def test_a_node_whose_forked_workers_cannot_run_falls_back(sc, next_ray):
     next_ray.edit("_private/workers/default_worker.py", r'(if __name__ == "__main__":)', rf"\1{refusal}")
     seen, _ = run_job(sc, next_ray)
     assert seen["is_public"]
-    (event,) = seen["warnings"]
-    assert "a trial task did not run" in event
+    assert ["a trial task did not run" in event for event in seen["warnings"]] == [True, True]  # the driver's node too
