@@ -20,7 +20,7 @@ from types import SimpleNamespace
 from zoo_cluster.driver.controller_process import ControllerProcess
 from zoo_cluster.driver.discovery import ClusterRecord
 from zoo_cluster.driver.launchers.base import Launcher
-from zoo_cluster.driver.ray import auth, driver
+from zoo_cluster.driver.ray import driver, environment
 from zoo_cluster.node import bundle, versions
 from zoo_cluster.node.linux import procs
 from zoo_cluster.node.ray import options
@@ -116,7 +116,7 @@ def check_workers():
 def main():
     listener = socket.create_server(("127.0.0.1", 0))
     ray_version = versions.ray_version()
-    token = auth.choose_token({})
+    token = environment.choose_token({})
     port = listener.getsockname()[1]
     spec = ClusterSpec("cuda", ["127.0.0.1"], port, secrets.token_hex(32), token=token, ray_version=ray_version)
     if PRELOAD:

@@ -19,7 +19,8 @@ from .driver import connection_file as files
 from .driver import discovery
 from .driver.discovery import ClusterRecord
 from .driver.handle import PATIENT_TIMEOUT_S, LastingHandle
-from .driver.ray import auth, driver, shutdown_hook
+from .driver.ray import driver, session_gates
+from .driver.ray import environment as auth
 from .driver.ray_session import Role
 from .driver.script_init import redirect_init
 from .driver.spark import borrowing
@@ -88,7 +89,7 @@ class AttachedCluster(Cluster):
             raise
 
     def detach_at_shutdown(self) -> None:
-        self.resources.enter_context(shutdown_hook.calling(self._after_shutdown))
+        self.resources.enter_context(session_gates.calling(self._after_shutdown))
 
     def detach(self) -> None:
         """Leaves Ray, and returns when this client's node is gone. It may be called again."""

@@ -33,7 +33,7 @@ from .driver.hooks import DriverHooks
 from .driver.launchers.base import Launcher
 from .driver.launchers.connect import ConnectLauncher
 from .driver.launchers.rdd import RddLauncher
-from .driver.ray import auth, driver
+from .driver.ray import driver, environment
 from .driver.ray_session import Role
 from .driver.settings_sources import SettingsSources
 from .driver.spark import app as spark_app
@@ -88,7 +88,7 @@ class OwnedCluster(Cluster):
         settings = sources.settings
         ray_version = check_driver(app, settings)
         self._driver_share = driver_share(app, arguments.driver_cores, arguments.driver_gpus)
-        spec = build_cluster_spec(settings, app, ray_version, auth.choose_token(settings.env), arguments.drop_in)
+        spec = build_cluster_spec(settings, app, ray_version, environment.choose_token(settings.env), arguments.drop_in)
         self.log_folder = make_run_folder(settings.log_dir, spec.cluster_id) if settings.log_dir else None
         self.app = app
         self.arguments = arguments

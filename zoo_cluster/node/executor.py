@@ -1,10 +1,19 @@
-"""What a Spark task can find out about its executor. Spark tells a Python task no executor id."""
+"""What a Spark task finds out about its executor, and which of its surroundings it hands to an agent.
+
+Spark tells a Python task no executor id, so that comes from the command line of the JVM above it. A user's process
+calls `environment` too, for the agent on its own host.
+"""
 
 import os
+import pkgutil
+import site
+import subprocess
+import sys
+import sysconfig
+from importlib.machinery import PathFinder
 from itertools import pairwise
-from typing import NamedTuple
 
-from . import module_path
+from ..wire.immutable import immutable
 from .linux import procs
 
 # Spark's thread limit, its secret, and what leads to some other Ray.
@@ -13,9 +22,11 @@ DROPPED_VARIABLES = frozenset(
 )
 # Under Kubernetes' statefulset and deployment allocators, an executor asks the driver for its id after it has started.
 _UNASSIGNED_ID = "EXECID"
+_PRINT_PATH = "import os,sys;sys.stdout.buffer.write(os.fsencode('\\0'.join(['',*sys.path,''])))"
 
 
-class Whereabouts(NamedTuple):
+@immutable
+class Whereabouts:
     """Where a task runs."""
 
     executor: str  # its id, which is "driver" in local mode
@@ -89,12 +100,7 @@ def _shares_our_folder(proc: procs.Proc) -> bool:
         return False
 
 
-def environment(keep: list[str]) -> dict[str, str]:
-    """Returns this task's environment for an agent, without those of DROPPED_VARIABLES that are not in `keep`."""
-    dropped = DROPPED_VARIABLES.difference(keep)
-    env = {name: value for name, value in os.environ.items() if name not in dropped}
-    env["PYTHONPATH"] = module_path.for_new_interpreter()
-    return env
+# What a node inherits.
 
 
 def visible_devices(addresses: list[str]) -> str:
@@ -108,3 +114,56 @@ def visible_devices(addresses: list[str]) -> str:
     if could_be_positions and not are_devices:
         return ",".join(shown[int(address)] for address in addresses)
     return ",".join(addresses)
+
+
+def environment(keep: list[str]) -> dict[str, str]:
+    """Returns this task's environment for an agent, without those of DROPPED_VARIABLES that are not in `keep`."""
+    dropped = DROPPED_VARIABLES.difference(keep)
+    env = {name: value for name, value in os.environ.items() if name not in dropped}
+    env["PYTHONPATH"] = _python_path()
+    return env
+
+
+def _python_path() -> str:
+    """Returns the PYTHONPATH with which a new interpreter imports what this one would.
+
+    Python puts PYTHONPATH before site-packages. So it is the place for what is before them here: py-files, a PEX's
+    wheels, pyspark.zip. A folder that comes after them would move to the front, and could hide a newer library there.
+    """
+    site_folders = _site_folders()
+    entries = _entries()
+    first_site = next((index for index, entry in enumerate(entries) if entry in site_folders), len(entries))
+    early = entries[:first_site]
+    late = entries[first_site:]
+    if site_folders.issuperset(late):
+        return os.pathsep.join(early)
+    found_anyway = site_folders | _path_of_new_interpreter(early)  # with the folders that .pth files name
+    appended = [entry for entry in late if entry not in found_anyway]
+    if any(_would_hide(entry, late[: late.index(entry)]) for entry in appended):
+        # Only if need be, because site-packages then also come before the virtualenv of a runtime_env.
+        return os.pathsep.join(entries)
+    return os.pathsep.join(early + appended)
+
+
+def _entries() -> list[str]:
+    """Returns the usable entries of `sys.path`, without the standard library's."""
+    standard = {sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib")}
+    standard |= {os.path.join(folder, "lib-dynload") for folder in standard}
+    entries = [os.path.abspath(entry) for entry in sys.path if not entry.endswith(".jar")]
+    return [entry for entry in dict.fromkeys(entries) if entry not in standard and os.path.exists(entry)]
+
+
+def _site_folders() -> set[str]:
+    own = {sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), site.getusersitepackages()}
+    return own.union(site.getsitepackages())
+
+
+def _path_of_new_interpreter(python_path: list[str]) -> set[str]:
+    """Asks one, because a .pth file may run code. The separators keep apart whatever that code prints."""
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(python_path)}
+    ended = subprocess.run([sys.executable, "-c", _PRINT_PATH], env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    return set(os.fsdecode(ended.stdout).split("\0"))
+
+
+def _would_hide(folder: str, earlier_folders: list[str]) -> bool:
+    return any(PathFinder.find_spec(module.name, earlier_folders) for module in pkgutil.iter_modules([folder]))

@@ -1,22 +1,44 @@
-"""The agent's hold on a running pre_hook or health_check."""
+"""The user's pre_hook and health_check, as the agent and the hook runner see them.
 
+A hook may hang, crash, or import anything, so it never runs in the agent. The runner calls it once, or at intervals,
+and reports each outcome. The agent keeps the time.
+"""
+
+import base64
+import functools
+import os
+import socket
+import subprocess
+import sys
+import time
+import traceback
 from collections.abc import Callable
-from functools import partial
 
 from ..wire.calls import refuse
+from ..wire.errors import Evacuate
 from ..wire.event_loop import EventLoop
 from ..wire.messages.runner import FromHookRunner, HookOutcome, HookStarted, RunHook
-from .children import Child, Forker
+from ..wire.specs import HookSpec
+from .fork_request import ForkRequest
 from .linux import procs
+from .runner_link import RunnerHandle, RunnerLink
+
+MAX_REASON_CHARS = 500
+MAX_ERROR_CHARS = 1000
+MAX_TIMER_DELAY_S = 2.0  # a timer that is later means that the agent was suspended, and the hook with it
+HookFunction = Callable[[], object]
+
+
+# In the agent.
 
 
 class Hook:
-    """Runs a hook in a runner, and passes on each call's outcome. A call that outlasts `timeout_s` is killed."""
+    """Gives the job to the runner at `link`, and passes on each outcome. A call that outlasts `timeout_s` is killed."""
 
     def __init__(
         self,
         loop: EventLoop,
-        server: Forker,
+        link: socket.socket,
         job: RunHook,
         timeout_s: float,
         on_outcome: Callable[[HookOutcome], None],
@@ -28,7 +50,7 @@ class Hook:
         self._process = (0, 0)  # known before any timeout is set
         self._finished_calls = 0
         self.has_ended = False
-        self._runner = Child(loop, server.fork("node.hook_runner"), FromHookRunner, self._on_message, self._on_exit)
+        self._runner = RunnerHandle(loop, link, FromHookRunner, self._on_message, self._on_exit)
         self._runner.send(job)
 
     def close(self) -> None:
@@ -54,10 +76,14 @@ class Hook:
         self._fail("its process died")
 
     def _expect_outcome_within(self, delay_s: float) -> None:
-        self._loop.call_later(delay_s, partial(self._kill_if_stuck, self._finished_calls))
+        due_at = time.monotonic() + delay_s
+        self._loop.call_later(delay_s, functools.partial(self._kill_if_stuck, self._finished_calls, due_at))
 
-    def _kill_if_stuck(self, finished_calls: int) -> None:
+    def _kill_if_stuck(self, finished_calls: int, due_at: float) -> None:
         if self.has_ended or self._finished_calls > finished_calls:
+            return
+        if time.monotonic() - due_at > MAX_TIMER_DELAY_S:
+            self._expect_outcome_within(self._timeout_s)
             return
         pid, start_time = self._process
         for descendant in procs.below([pid], procs.scan()):
@@ -68,3 +94,52 @@ class Hook:
     def _fail(self, error: str) -> None:
         self.close()
         self._on_outcome(HookOutcome(error=error))
+
+
+# In the hook runner.
+
+
+def run(request: ForkRequest) -> None:
+    procs.become_subreaper()
+    agent = RunnerLink(request.link)
+    job: RunHook = agent.receive(RunHook)
+    agent.send(HookStarted(procs.identity(os.getpid())))
+    load = functools.cache(lambda: _load(job.hook))  # once, so that the function keeps its state between calls
+    while True:
+        outcome = _call(load, result_counts=job.interval_s is not None)
+        sys.stdout.flush()
+        procs.reap()
+        agent.send(outcome)
+        if job.interval_s is None:
+            os._exit(0)
+        time.sleep(job.interval_s)
+
+
+def _call(load: Callable[[], HookFunction], *, result_counts: bool) -> HookOutcome:
+    """Calls the hook. A failure to load it counts as its error."""
+    try:
+        function = load()
+        result = function()
+        if result_counts and result is not None and not result:
+            return HookOutcome(error=f"it returned {result!r}")
+    except Evacuate as reason:
+        return HookOutcome(evacuate=str(reason)[:MAX_REASON_CHARS] or "no reason given")
+    except BaseException as error:
+        traceback.print_exc()
+        return HookOutcome(error=f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARS])
+    return HookOutcome()
+
+
+def _load(hook: HookSpec) -> HookFunction:
+    if hook.pickled is not None:
+        import pickle  # the agent has no use for it
+
+        return pickle.loads(base64.b64decode(hook.pickled))
+    assert hook.command is not None
+    return functools.partial(_run_command, hook.command)
+
+
+def _run_command(command: str | list[str]) -> None:
+    exit_code = subprocess.call(command, shell=isinstance(command, str))
+    if exit_code:
+        raise RuntimeError(f"the command {procs.describe_exit(exit_code)}")

@@ -1,10 +1,16 @@
-"""How much memory a node and its object store get. All sizes are in bytes."""
+"""How much memory a node, its object store and its tools get. It measures nothing itself. All sizes are in bytes.
+
+Ray would size itself from the whole host or cgroup, of which the JVM and other executors have most. The agent gives it
+the first of these that applies: `ray_node_memory`, or the node's share, by cores, of what the container leaves beside
+the JVM, of what the cgroup leaves, or of the host. The driver uses the same figures to warn before anything starts.
+"""
 
 import math
-from typing import NamedTuple
+from dataclasses import replace
 
 from ..wire.errors import StartupError
-from ..wire.specs import ClusterSpec, Container, NodeSpec
+from ..wire.immutable import immutable
+from ..wire.specs import ClusterSpec, Container, MemoryLimit, NodeSpec
 
 MIB = 2**20
 JVM_NATIVE = 256 * MIB  # what a JVM and Spark's Python workers use beside the heap
@@ -20,7 +26,10 @@ DRIVER_FRACTION = 0.5  # of its host or cgroup; the rest is for the user's own p
 ADVICE_STEP_MIB = 128
 
 
-class Host(NamedTuple):
+@immutable
+class Host:
+    """What the node's host has, as the agent measures it just before a start."""
+
     cpus: int
     total: int
     available: int
@@ -28,7 +37,10 @@ class Host(NamedTuple):
     cgroup_limit: int | None
 
 
-class Budget(NamedTuple):
+@immutable
+class Budget:
+    """A node's memory, divided."""
+
     total: int
     object_store: int
     tasks: int  # Ray's `memory` resource
@@ -36,13 +48,15 @@ class Budget(NamedTuple):
     advice: str | None = None  # it has no figure of this host, so that a cluster says it once
 
 
-class _Store(NamedTuple):
+@immutable
+class _Store:
     size: int
     is_on_disk: bool = False
     advice: str | None = None
 
 
-class _Allowance(NamedTuple):
+@immutable
+class _Allowance:
     size: int
     remedy: str  # how to get more
 
@@ -167,13 +181,13 @@ def _default_store(cluster: ClusterSpec, node: NodeSpec, host: Host, total: int)
         return store
     outcome = "is a file on disk, which is slower" if store.is_on_disk else "is much smaller than its memory allows"
     advice = f"/dev/shm is small, so a node's object store {outcome}. {_shm_remedy(cluster, node)}"
-    return store._replace(advice=advice)
+    return replace(store, advice=advice)
 
 
 def _capped_store(cluster: ClusterSpec, node: NodeSpec, host: Host, wanted: int) -> _Store:
     store = _within_shm(cluster, node, host, max(MIN_STORE, wanted))
     advice = "The object store that was asked for does not fit /dev/shm or a node's memory, so it is made smaller."
-    return store._replace(advice=advice)
+    return replace(store, advice=advice)
 
 
 def _within_shm(cluster: ClusterSpec, node: NodeSpec, host: Host, wanted: int) -> _Store:
@@ -204,3 +218,49 @@ def _check_store(cluster: ClusterSpec, node: NodeSpec, asked: int, host: Host, a
             f"object_store_memory is {asked // MIB} MiB, but the node may use {allowance.size // MIB} MiB in all. "
             f"Lower object_store_memory, or {allowance.remedy}."
         )
+
+
+# Ray's tools, which start later, and only if they fit.
+
+
+@immutable
+class Footprint:
+    """The memory of some processes in bytes, counted both ways."""
+
+    resident: int  # a shared page counts once per process, as on YARN
+    proportional: int
+
+
+# Above what they took on Ray 2.54 and 2.61. benchmarks/tools.py measures them.
+API_SERVER = Footprint(resident=1150 * MIB, proportional=700 * MIB)
+DASHBOARD_AGENT = Footprint(resident=160 * MIB, proportional=100 * MIB)
+
+
+def limit_of(cluster: ClusterSpec, node: NodeSpec, budget_total: int, *, in_cgroup: bool) -> MemoryLimit | None:
+    """Returns None for a node whose budget is only a fair share of its host."""
+    counts_rss = cluster.container is not None and cluster.container.counts_rss
+    if node.memory and not node.on_driver:
+        return MemoryLimit(budget_total, counts_rss, "ray_node_memory")
+    if cluster.container:
+        return MemoryLimit(budget_total, counts_rss, cluster.container.overhead_setting)
+    if in_cgroup:
+        return MemoryLimit(budget_total, counts_rss, "the container's memory limit")
+    return None
+
+
+def shortage(needed: Footprint, used: Footprint, limit: MemoryLimit | None, host_available: int) -> str | None:
+    """Says what is missing and how to get it, or returns None if a tool of the size `needed` fits."""
+    if limit is not None:
+        size = needed.resident if limit.counts_rss else needed.proportional
+        free = limit.total - (used.resident if limit.counts_rss else used.proportional)
+        if size > free:
+            return (
+                f"it needs {size // MIB} MiB, and the node has {max(0, free) // MIB} of its {limit.total // MIB} MiB "
+                f"free. Raise {limit.setting}."
+            )
+    if needed.proportional > host_available:
+        return (
+            f"it needs {needed.proportional // MIB} MiB, and the host has {host_available // MIB} MiB available. "
+            "Free some memory there, or use larger hosts."
+        )
+    return None

@@ -1,18 +1,24 @@
-"""Ray's Python processes, forked from one interpreter that has imported Ray instead of each importing it anew."""
+"""Ray's workers, forked from one interpreter that has imported Ray, instead of each importing it anew.
+
+The raylet runs `fork_client.py` with the arguments and variables that it meant for a worker. The fork server's child
+takes those on, and runs Ray's own worker script. So the worker must end up as a new interpreter would have. Where that
+cannot be had, see `runtime_env.py`, it goes through Ray's setup script, and gets a new interpreter after all.
+"""
 
 import json
 import os
-import runpy
 import shlex
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
-from ..fork_request import ForkRequest
+from ..fork_request import ForkRequest, run_script
 from ..linux import procs
-from . import fork_safety, forked_runtime_env, late_arrow, patches, preloaded
+from . import patches, runtime_env
+from .import_hook import after_import, around_import
 from .worker_setup import ARCHIVE, CONTEXT_FLAG, keep_archive_on_path, with_own_spill_folder
 
 # What a worker imports for its first task. Not NumPy or Arrow: they start threads, and read OMP_NUM_THREADS once.
@@ -34,6 +40,14 @@ _RUN_REAPER = ";".join(
         "main(int(sys.argv[2]))",
     ]
 )
+READINESS_TASK = "zoo_cluster_ready"
+THREADS_VARIABLE = "OMP_NUM_THREADS"
+
+
+after_fork: list[Callable[[], None]] = []  # what the server of `preload` leaves each worker to do
+
+
+# In the fork server.
 
 
 def preload() -> None:
@@ -42,19 +56,22 @@ def preload() -> None:
     for_import = {"RAY_JOB_ID": "ffffffff", "RAY_RAYLET_PID": str(os.getpid())}
     os.environ.update(for_import)
     try:
-        with fork_safety.recording():
+        with runtime_env.recording():
             import_module("ray")
     finally:
         for name in for_import:
             del os.environ[name]
     import_if_present(_START_IMPORTS)
-    import_module(".lost_connections", __package__)  # once, instead of in each worker
+    import_module("...lost_hosts", __name__)  # once, instead of in each worker
 
 
 def import_if_present(names: tuple[str, ...]) -> None:
     for name in names:
-        with suppress(Exception), fork_safety.recording():
+        with suppress(Exception), runtime_env.recording():
             import_module(name)
+
+
+# In its children.
 
 
 def reread_environment() -> None:
@@ -82,11 +99,6 @@ def run(request: ForkRequest) -> None:
     _run_worker([with_own_spill_folder(word) for word in request.argv])
 
 
-def run_script(argv: list[str]) -> None:
-    sys.argv = argv
-    runpy.run_path(argv[0], run_name="__main__")
-
-
 def _become_reaper(worker_pid: int) -> NoReturn:
     procs.signal_on_parent_death(os.getppid(), signal.SIGINT)
     # A new image, so that the reaper does not hold a second copy of Ray's pages in YARN's count.
@@ -103,15 +115,16 @@ def _run_worker(argv: list[str]) -> None:
     keep_archive_on_path(context)
     worker_argv = [word for word in argv[1:] if not _is_for_setup(word)]
     sys.path[sys.path.index(ARCHIVE)] = os.path.dirname(worker_argv[0])  # as for a script. PYTHONPATH has ours too
-    obstacle = forked_runtime_env.enter(context) if any(context.values()) else None
+    obstacle = runtime_env.enter(context) if any(context.values()) else None
     if obstacle:
-        forked_runtime_env.say_once(obstacle)
+        runtime_env.say_once(obstacle)
         context_word = CONTEXT_FLAG + json.dumps(context | {"py_executable": shlex.quote(python)})
         run_script([context_word if word.startswith(CONTEXT_FLAG) else word for word in argv])
         return
     reread_environment()
-    preloaded.after_fork()
-    late_arrow.defer()
+    for step in after_fork:
+        step()
+    _defer_arrow()
     run_script(worker_argv)
 
 
@@ -124,3 +137,50 @@ def _runtime_env_context(argv: list[str]) -> dict[str, Any]:
 
 def _is_for_setup(word: str) -> bool:
     return word in ("-s", "-S") or word.startswith((CONTEXT_FLAG, "--language="))
+
+
+def _defer_arrow() -> None:
+    """Spares a worker that never uses PyArrow its import, which is half of a forked worker's start.
+
+    Ray imports it in a worker's first task, only to register serializers. No object needs them before it is imported.
+    """
+    if not patches.DEFER_ARROW.available():
+        return
+    serializers: Any = sys.modules["ray._private.arrow_serialization"]
+    register = serializers._register_custom_datasets_serializers
+
+    def register_when_needed(context: Any) -> None:
+        if _runs_a_users_task():
+            _keep_thread_count_for_numpy()
+        after_import("pyarrow", lambda _: register(context), ExitStack())
+
+    serializers._register_custom_datasets_serializers = register_when_needed
+
+
+def _runs_a_users_task() -> bool:
+    """An actor keeps its CPUs for life. The readiness task has none, and must not limit the tasks that follow it."""
+    worker = sys.modules["ray._private.worker"].global_worker
+    return bool(worker.actor_id.is_nil()) and worker.current_task_name != READINESS_TASK
+
+
+def _keep_thread_count_for_numpy() -> None:
+    """NumPy reads its thread count as it loads. In stock Ray that is in this task, and the next may have other CPUs."""
+    count = os.environ.get(THREADS_VARIABLE)
+    around_import("numpy", lambda _: _thread_count_of(count), ExitStack())
+
+
+@contextmanager
+def _thread_count_of(count: str | None) -> Iterator[None]:
+    earlier = os.environ.get(THREADS_VARIABLE)
+    _set_thread_count(count)
+    try:
+        yield
+    finally:
+        _set_thread_count(earlier)
+
+
+def _set_thread_count(count: str | None) -> None:
+    if count is None:
+        os.environ.pop(THREADS_VARIABLE, None)
+    else:
+        os.environ[THREADS_VARIABLE] = count

@@ -1,4 +1,4 @@
-"""The life cycle of one of Ray's tools: checked, forked, awaited, and started again after its death."""
+"""The life cycle of one of Ray's tools, in the Ray runner: checked, forked, awaited, and started again if it dies."""
 
 import os
 import signal
@@ -15,9 +15,8 @@ from ...wire.immutable import immutable
 from ...wire.messages.agent import AgentEvent
 from ...wire.messages.runner import ApiServerLaunched
 from ...wire.specs import MemoryLimit
-from .. import fork_client, fork_request, versions
+from .. import fork_client, fork_request, memory, versions
 from ..linux import host, procs
-from . import tool_memory
 
 START_TIMEOUT_S = 120.0
 RETRY_DELAY_S = 5.0  # after a failed start; the callers that waited for it get its error
@@ -40,10 +39,12 @@ class Surroundings:
 
 @immutable
 class ToolSpec:
+    """What tells the API server from a dashboard agent."""
+
     name: str
     argv: list[str]
     env: dict[str, str]
-    footprint: tool_memory.Footprint
+    footprint: memory.Footprint
     log_file: str
     is_api_server: bool
 
@@ -57,11 +58,11 @@ class Tool:
         self._lock = threading.Lock()
         self._failure = ""
         self._retry_at = 0.0
-        self._has_warned = False  # Ray Data may call once per task, and one event says it all
+        self._warned: set[bool] = set()  # by `tell_drivers`. Ray Data may call once per task, and one event says it all
         self.is_running = False
 
-    def ensure_running(self) -> None:
-        """Returns when the tool serves. Raises Unavailable."""
+    def ensure_running(self, *, tell_drivers: bool) -> None:
+        """Returns when the tool serves. Raises Unavailable, and reports the first such failure as an event."""
         with self._lock:
             if self.is_running:
                 return
@@ -70,9 +71,9 @@ class Tool:
                 self._start()
             except Unavailable as cause:
                 text = f"{self._spec.name} cannot start on {self._surroundings.ip}: {cause}"
-                if not self._has_warned:
-                    self._has_warned = True
-                    self._report(EventKind.WARNING, text)
+                if tell_drivers not in self._warned:
+                    self._warned.add(tell_drivers)
+                    self._surroundings.tell_agent(AgentEvent(EventKind.WARNING, text, tell_drivers))
                 raise Unavailable(text) from None
 
     def _check(self) -> None:
@@ -81,12 +82,12 @@ class Tool:
         if not versions.has_dashboard():
             raise Unavailable(f"{sys.executable} has only plain Ray. {versions.dashboard_remedy()}")
         processes = procs.below([self._surroundings.agent_pid], procs.scan())
-        used = tool_memory.Footprint(
+        used = memory.Footprint(
             resident=sum(proc.rss for proc in processes),
             proportional=sum(map(procs.proportional_size, processes)),
         )
         _, available = host.memory()
-        shortage = tool_memory.shortage(self._spec.footprint, used, self._surroundings.memory_limit, available)
+        shortage = memory.shortage(self._spec.footprint, used, self._surroundings.memory_limit, available)
         if shortage:
             raise Unavailable(shortage)
 
@@ -98,10 +99,8 @@ class Tool:
             self._failure = str(error)
             self._retry_at = time.monotonic() + RETRY_DELAY_S
             raise Unavailable(self._failure) from None
-        self._has_warned = False
-        self._report(
-            EventKind.TOOL, f"{self._spec.name} was called, and started in {time.monotonic() - started_at:.1f} s"
-        )
+        self._warned.clear()
+        self._report(f"{self._spec.name} was called, and started in {time.monotonic() - started_at:.1f} s")
 
     def _launch(self) -> None:
         """Forks the tool and waits for it. `process.run` is the other end of the link."""
@@ -140,10 +139,10 @@ class Tool:
             lines.read()
         _kill_group(pid)
         self.is_running = False
-        self._report(EventKind.TOOL, f"{self._spec.name} has ended. The next call starts it again.")
+        self._report(f"{self._spec.name} has ended. The next call starts it again.")
 
-    def _report(self, kind: EventKind, text: str) -> None:
-        self._surroundings.tell_agent(AgentEvent(kind, text))
+    def _report(self, text: str) -> None:
+        self._surroundings.tell_agent(AgentEvent(EventKind.TOOL, text))
 
 
 def _kill_group(leader_pid: int) -> None:
