@@ -4,7 +4,7 @@ import threading
 from support import wait_for
 
 from zoo_cluster import EventKind, NodeState
-from zoo_cluster.controller import event_log, log_folder, node_log_cache, outlet
+from zoo_cluster.controller import event_log, log_folder, node_logs, outlet
 from zoo_cluster.wire.views import NodeView
 
 
@@ -53,13 +53,13 @@ def test_a_stalled_outlet_drops_what_would_pile_up_and_keeps_the_order_of_the_re
 
 def test_kept_logs_are_bounded_and_stay_in_their_folder(tmp_path):
     folder = started_folder(tmp_path / "logs")
-    cache = node_log_cache.NodeLogCache(folder, str)
+    cache = node_logs.NodeLogCache(folder, str)
     node = NodeView("n", "h", "0", NodeState.RUNNING, rank=1, last_rank=1)
     for number in range(100):
         cache.add(node, {"node.log": f"line {number}\n" * 500, f"worker-{number}": "x" * 9000}, complete=False)
     kept = cache.find(1)
     assert kept["node.log"].endswith("line 99\n")
-    assert sum(map(len, kept.values())) <= node_log_cache.MAX_NODE_CHARS
+    assert sum(map(len, kept.values())) <= node_logs.MAX_NODE_CHARS
     cache.add(node, {"../../../escape": "x"}, complete=True)
     folder.close()
     assert [path.parent.name for path in tmp_path.rglob("*escape")] == ["start-0"]

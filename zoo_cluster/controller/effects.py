@@ -10,15 +10,13 @@ from ..wire.calls import Reply, refuse
 from ..wire.messages.client import ClusterStopping, MembershipSettled, Notice, RayletLost, SaveRequested
 from ..wire.messages.launcher import LauncherEvent
 from ..wire.specs import NodeSpec
-from .agent_links import AgentLinks
 from .clients import Subscribers
 from .core import effects
 from .core.core import Core
 from .event_log import EventLog
-from .node_log_cache import NodeLogCache
-from .probes import Probes
+from .links import AgentLinks, Probes, TaskLinks
+from .node_logs import NodeLogCache
 from .status import StatusSource
-from .task_links import TaskLinks
 
 AGENT_REPLY_TIMEOUT_S = 6.0
 

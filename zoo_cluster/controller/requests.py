@@ -15,13 +15,11 @@ from ..wire.messages.agent import MeasureSpeed
 from ..wire.parsers import Range
 from ..wire.specs import ClusterSpec
 from ..wire.views import Progress
-from .agent_links import AgentLinks
 from .clients import Client, Subscribers
 from .core.core import Core
 from .event_log import EventLog
-from .log_reader import LogReader
-from .node_log_cache import NodeLogCache
-from .output_flush import flush_output
+from .links import AgentLinks
+from .node_logs import LogReader, NodeLogCache, flush_output
 from .status import StatusSource
 
 MEASURE_TIMEOUT_S = 30.0

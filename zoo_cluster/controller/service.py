@@ -23,20 +23,18 @@ from ..wire.messages.client import ClusterEnded
 from ..wire.messages.task import TaskOffer
 from ..wire.settings import Settings
 from ..wire.specs import NO_DRIVER_SHARE, ClusterSpec, DriverShare
-from .agent_links import AgentLinks
 from .clients import Client, Subscribers
 from .control_server import ControlServer
 from .core.core import Core
 from .effects import Effects, Launcher
 from .event_log import EventLog
+from .links import AgentLinks, Probes, TaskLinks
 from .listener import Greeting, Listener
 from .log_folder import LogFolder
-from .node_log_cache import NodeLogCache
+from .node_logs import NodeLogCache
 from .presence import Presence
-from .probes import Probes
 from .requests import RequestHandler
 from .status import ClusterLabels, StatusSource
-from .task_links import TaskLinks
 
 PASS_INTERVAL_S = 0.25
 PERIODIC_INTERVAL_S = 0.5

@@ -1,6 +1,8 @@
 """The controller's links to agents: reports and logs come in, and desired states and calls go out."""
 
 import itertools
+import os
+import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +13,7 @@ from ..wire import codec, network
 from ..wire.calls import Call, Reply, Request, refuse
 from ..wire.codec import Plain
 from ..wire.connection import Connection
+from ..wire.event_loop import EventLoop
 from ..wire.messages.agent import (
     Acknowledge,
     AgentEvent,
@@ -24,9 +27,13 @@ from ..wire.messages.agent import (
     StopAgent,
 )
 from ..wire.messages.client import TimelineStep
+from ..wire.messages.task import AgentSpawned, StartAgent, TaskOffer
+from ..wire.specs import NodeSpec
 from ..wire.views import NodeView
 from .core.core import Core
-from .node_log_cache import NodeLogCache
+from .core.effects import ProbeAgent
+from .core.observations import Observations
+from .node_logs import NodeLogCache
 
 ACKNOWLEDGE_EVERY_BYTES = 16 * 2**10
 MAX_TIMELINE_STEPS = 200
@@ -167,3 +174,100 @@ class AgentLinks:
         self._cleaning_up.discard(link.connection)
         for call_id in list(link.call_ids):
             self._on_reply(Reply.failure(call_id, "its agent's link ended"))
+
+
+# The controller's links to Spark tasks, which offer executors and hold their slots.
+
+
+class TaskLinks:
+    """Keeps one connection for each request whose task has called."""
+
+    def __init__(self, observe: Observations) -> None:
+        self._observe = observe
+        self._connections: dict[str, Connection] = {}
+
+    @property
+    def request_ids(self) -> set[str]:
+        return set(self._connections)
+
+    def greet(self, connection: Connection, offer: TaskOffer) -> None:
+        request_id = offer.request_id
+        if request_id in self._connections:  # a speculative copy
+            connection.close()
+            return
+        self._connections[request_id] = connection
+        connection.on_message = partial(self._on_message, request_id)
+        connection.on_close = partial(self._on_close, request_id)
+        self._observe.task_offered(offer)
+
+    def assign(self, request_id: str, node: NodeSpec) -> None:
+        if connection := self._connections.get(request_id):
+            connection.send(StartAgent(node))
+
+    def release(self, request_id: str) -> None:
+        if connection := self._connections.pop(request_id, None):
+            connection.close()
+
+    def _on_message(self, request_id: str, encoded: Plain) -> None:
+        spawned: AgentSpawned = codec.decode(AgentSpawned, encoded)
+        self._observe.agent_spawned(request_id, spawned.error)
+
+    def _on_close(self, request_id: str) -> None:
+        del self._connections[request_id]
+        self._observe.task_left(request_id)
+
+
+# Finds out whether the driver can reach an agent's host. Ray needs links both ways, and would only hang without.
+
+
+PROBE_TIMEOUT_S = 5.0
+
+
+class _Probe(NamedTuple):
+    target: ProbeAgent
+    deadline: float
+
+
+class Probes:
+    """Connects without blocking, and tells the core the outcome."""
+
+    def __init__(self, loop: EventLoop, observe: Observations) -> None:
+        self._loop = loop
+        self._observe = observe
+        self._pending: dict[socket.socket, _Probe] = {}
+
+    def start(self, target: ProbeAgent, now: float) -> None:
+        try:
+            attempt = network.begin_connect(target.ip, target.port)
+        except OSError as error:
+            self._report_failure(target, str(error.strerror))
+            return
+        self._pending[attempt] = _Probe(target, now + PROBE_TIMEOUT_S)
+        self._loop.watch(attempt, lambda: self._on_ready(attempt), write=True)
+
+    def tick(self, now: float) -> None:
+        overdue = [attempt for attempt, probe in self._pending.items() if now > probe.deadline]
+        for attempt in overdue:
+            self._report_failure(self._finish(attempt), "no answer")
+
+    def close(self) -> None:
+        for attempt in list(self._pending):
+            self._finish(attempt)
+
+    def _on_ready(self, attempt: socket.socket) -> None:
+        error_code = attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        target = self._finish(attempt)
+        if error_code:
+            self._report_failure(target, os.strerror(error_code))
+        else:
+            self._observe.probe_ended(target.node_id, None)
+
+    def _finish(self, attempt: socket.socket) -> ProbeAgent:
+        self._loop.forget(attempt)
+        attempt.close()
+        return self._pending.pop(attempt).target
+
+    def _report_failure(self, target: ProbeAgent, cause: str) -> None:
+        address = network.join(target.ip, target.port)
+        error = f"the driver cannot reach it at {address} ({cause}). {network.FIREWALL}"
+        self._observe.probe_ended(target.node_id, error)
