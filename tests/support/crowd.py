@@ -1,9 +1,12 @@
 """Tasks and agents that speak the real protocol over real sockets, and start no Ray."""
 
+import random
 import socket
+from dataclasses import dataclass, replace
 from functools import partial
 
 from zoo_cluster.wire import codec
+from zoo_cluster.wire.acceptor import Acceptor
 from zoo_cluster.wire.allocation import Allocation, Executor
 from zoo_cluster.wire.calls import Call, Reply
 from zoo_cluster.wire.channel import Channel
@@ -14,7 +17,7 @@ from zoo_cluster.wire.messages.launcher import AllocationChanged
 from zoo_cluster.wire.messages.task import AgentSpawned, StartAgent, TaskOffer
 from zoo_cluster.wire.reports import AgentInfo, GcsState, NodeReport, RayInfo, RayNodeState, Usage
 
-USAGE = Usage(pgid=4000, pids=list(range(4000, 4012)), load=0.03, used_memory=10**8)
+PIDS = list(range(4000, 4012))
 RESOURCES = {"CPU": 1.0, "memory": 1e9, "object_store_memory": 1e9, "node:10.0.0.1": 1.0}
 
 
@@ -46,8 +49,20 @@ class CrowdLauncher:
         pass
 
 
+@dataclass
+class CrowdAgent:
+    link: Connection
+    reporter: agent.Reporter
+    report: NodeReport = NodeReport()
+    interval_s: float = 1.0
+
+
 class Crowd:
-    """Every task and agent of one cluster, on one event loop."""
+    """Every task and agent of one cluster, on one event loop.
+
+    The agents report as real ones do: through the same `Reporter`, as often as they were last told, each at its own
+    moment, and with a load and a memory size that differ in every sample.
+    """
 
     def __init__(self, port, secret, node_dir=None):
         self.loop = EventLoop()
@@ -55,17 +70,17 @@ class Crowd:
         self._port = port
         self._secret = secret
         self._node_dir = node_dir
-        self._reports = {}
-        self._links = {}
+        self._agents = {}
+        self._chance = random.Random(0)
         self._probed = socket.create_server(("127.0.0.1", 0), backlog=4096)
-        self.loop.watch(self._probed, lambda: self._probed.accept()[0].close())
+        self._prober = Acceptor(self.loop, self._probed, socket.socket.close)
 
     def run(self):
         while self.is_running:
             self.loop.run_once(0.05)
-        for link in self._links.values():
-            link.close()
-        self._probed.close()
+        for each in self._agents.values():
+            each.link.close()
+        self._prober.close()
         self.loop.close()
 
     def start_tasks(self, tasks):
@@ -74,12 +89,16 @@ class Crowd:
 
     def start_agent(self, node_id):
         info = AgentInfo("127.0.0.1", node_dir=self._node_dir or "/nowhere", probe_port=self._probed.getsockname()[1])
-        hello = agent.AgentHello(node_id, info, NodeReport())
-        self._links[node_id] = self._connect(hello, partial(self._on_agent_message, node_id))
+        reporter = agent.Reporter()
+        link = self._connect(reporter.hello(node_id, info, NodeReport()), partial(self._on_agent_message, node_id))
+        self._agents[node_id] = CrowdAgent(link, reporter)
+        self.loop.call_later(self._chance.uniform(0.5, 2.5), partial(self._keep_reporting, node_id))
 
     def kill_raylet(self, node_id):
-        self._links[node_id].send(agent.LogTail({"node.log": "the last output"}, complete=True))
-        self._report(node_id, NodeReport(self._reports[node_id].epoch, self._reports[node_id].ray, "its raylet died"))
+        each = self._agents[node_id]
+        each.link.send(agent.LogTail({"node.log": "the last output"}, complete=True))
+        each.report = replace(each.report, failure="its raylet died")
+        self._report(each)
 
     def _connect(self, greeting, on_message):
         link = Connection(self.loop, Channel.connect(["127.0.0.1"], self._port, self._secret, 10))
@@ -95,35 +114,38 @@ class Crowd:
         match codec.decode(agent.ToAgent, encoded):
             case agent.StopAgent():
                 link.close()
-                self._reports.pop(node_id, None)
+                self._agents.pop(node_id, None)
             case agent.SetDesiredState(desired):
                 self._obey(node_id, desired)
             case Call() as call:
                 link.send(Reply.success(call.id, self._answer(call.open(agent.AgentRequest))))
 
     def _obey(self, node_id, desired):
-        if node_id not in self._reports:
-            spread_s = desired.report_interval_s * (len(self._reports) % 97) / 97
-            self.loop.call_later(spread_s, partial(self._keep_reporting, node_id, desired.report_interval_s))
-        ray = None
-        if desired.run_ray:
+        each = self._agents[node_id]
+        each.interval_s = desired.report_interval_s
+        if desired.run_ray and desired.epoch != each.report.epoch:
             ray_node_id = f"{node_id}/{desired.epoch}".rjust(56, "0")
             ray = RayInfo(ray_node_id, "10.0.0.1:20000", "10.0.0.1:20001", "10.0.0.1:20002")
-        self._report(node_id, NodeReport(desired.epoch, ray, usage=USAGE))
+            each.report = NodeReport(desired.epoch, ray)
+            self._report(each)
+        elif each.report.ray and not desired.run_ray:
+            each.report = NodeReport(desired.epoch)
+            self._report(each)
 
-    def _report(self, node_id, report):
-        self._reports[node_id] = report
-        self._links[node_id].send(agent.AgentReport(report))
+    def _report(self, each):
+        load = round(self._chance.uniform(0, 0.1), 2)
+        usage = Usage(4000, PIDS, load, used_memory=10**8 + self._chance.randrange(10**6))
+        each.link.send(each.reporter.update(replace(each.report, usage=usage), []))
 
-    def _keep_reporting(self, node_id, interval_s):
-        if node_id in self._reports:
-            self._report(node_id, self._reports[node_id])
-            self.loop.call_later(interval_s, partial(self._keep_reporting, node_id, interval_s))
+    def _keep_reporting(self, node_id):
+        if each := self._agents.get(node_id):
+            self._report(each)
+            self.loop.call_later(each.interval_s, partial(self._keep_reporting, node_id))
 
     def _answer(self, request):
         if isinstance(request, agent.PollGcs):
             idle = RayNodeState(idle_s=1.5, total=RESOURCES, free=RESOURCES)
-            return GcsState({report.ray.node_id: idle for report in self._reports.values() if report.ray})
+            return GcsState({each.report.ray.node_id: idle for each in self._agents.values() if each.report.ray})
         if isinstance(request, agent.ReadLogs):
             return agent.LogChunk({"node.log": "live output"}, {"node.log": 11})
         return None

@@ -1,7 +1,7 @@
 """Ray for the simulation: its nodes, its GCS, and the driver that uses them."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from zoo_cluster.wire.calls import refuse
@@ -12,6 +12,7 @@ from zoo_cluster.wire.messages.agent import (
     EndRayNodes,
     PollGcs,
     PublishMembership,
+    Reporter,
     RestoreRequest,
     TellDrivers,
     WithdrawRequest,
@@ -34,7 +35,9 @@ class Agent:
     executor: str | None
     spec: NodeSpec
     report: NodeReport = NodeReport()
+    reporter: Reporter = field(default_factory=Reporter)
     reported_at: float = 0
+    report_interval_s: float = 1
     is_cut_off: bool = False
     raylet_lives: bool = False
     raylet_started_at: float = 0
@@ -69,6 +72,7 @@ class Ray:
         self._jobs = {}
         self._ended_jobs = 0
         self.published = None
+        self.polls = 0
         self.end_attempts = 0
         self.end_error = None
         self.ignores_ends = False
@@ -107,6 +111,7 @@ class Ray:
             case PollGcs() if call.node_id in self.failing_pollers:
                 world.later(1, partial(world.observe.call_ended, call, None, "DecodeError"))
             case PollGcs():
+                self.polls += 1
                 world.observe.call_ended(call, self._state(raylets), None)
             case PublishMembership(membership):
                 self.published = membership

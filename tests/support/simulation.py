@@ -17,7 +17,7 @@ from zoo_cluster.wire import settings as model
 from zoo_cluster.wire.calls import refuse
 from zoo_cluster.wire.errors import ClusterError
 from zoo_cluster.wire.messages import client as notices
-from zoo_cluster.wire.messages.agent import AgentHello, SetDesiredState, StopAgent
+from zoo_cluster.wire.messages.agent import Heartbeat, SetDesiredState, StopAgent
 from zoo_cluster.wire.parsers import Range
 from zoo_cluster.wire.reports import GCS, AgentInfo, Demand, GcsReport, HealthResult, NodeReport, RayInfo, Usage
 from zoo_cluster.wire.specs import DrainMode
@@ -74,6 +74,8 @@ class World:
         self.drain_s = 1
         self.gcs_start_s = 0.2
 
+        self.audits_rest = False  # runs the passes that the service would leave out, too
+        self.passes = 0
         self.keeps_history = True
         self.events = []
         self.specs = {}
@@ -104,11 +106,17 @@ class World:
             self._carry_out_effects()
         self.spark.report_allocation()
         for agent in self.agents.values():
-            if self.now - agent.reported_at >= REPORT_INTERVAL_S:
+            if self.now - agent.reported_at >= agent.report_interval_s:
                 self._send_report(agent)
         self._crash_raylets()
-        self.core.run_pass()
         self._carry_out_effects()
+        if self.core.pass_is_due:
+            self.passes += 1
+            self.core.run_pass()
+            self._carry_out_effects()
+        elif self.audits_rest:
+            self.core.run_pass()
+            assert not self.core.take_effects() and not self.core.pass_is_due, "a pass that is not due does nothing"
         self._check_invariants()
 
     def run(self, seconds, step=0.25):
@@ -188,6 +196,10 @@ class World:
                 self._spawn(spec, DRIVER_HOST, None)
             case effects.NotifyClients(notice):
                 self.client.hear(notice)
+            case effects.RequestSave(save_id):
+                self.client.hear(notices.SaveRequested(save_id, self.query.snapshot(str)))
+            case effects.AnnounceMembership():
+                self.client.hear(notices.MembershipSettled(self.query.snapshot(str)))
             case effects.KeepFailureLogs() | effects.ForgetNode():
                 pass  # there are no logs
             case _:
@@ -216,7 +228,7 @@ class World:
             return
         agent.is_cut_off = False
         info = AgentInfo(agent.host, node_dir=f"/tmp/{agent.node_id}", probe_port=1)
-        if not self.observe.agent_greeted(AgentHello(agent.node_id, info, agent.report)):
+        if not self.observe.agent_greeted(agent.reporter.hello(agent.node_id, info, agent.report)):
             self.end_agent(agent.node_id)
 
     def tell(self, agent, **news):
@@ -229,7 +241,11 @@ class World:
     def _send_report(self, agent):
         if not agent.is_cut_off and agent.node_id in self.agents:
             agent.reported_at = self.now
-            self.observe.agent_reported(agent.node_id, agent.report, self.now)
+            message = agent.reporter.update(agent.report, [])
+            if isinstance(message, Heartbeat):
+                self.observe.agent_beat(agent.node_id, message, self.now)
+            else:
+                self.observe.agent_reported(agent.node_id, message.report, self.now)
 
     def _deliver(self, node_id, message):
         agent = self.agents.get(node_id)
@@ -246,6 +262,7 @@ class World:
     def _obey(self, agent, desired):
         assert desired.epoch or not desired.run_ray, "Ray runs only after an order to start"
         agent.lost_hosts = tuple(desired.lost_hosts)
+        agent.report_interval_s = desired.report_interval_s
         is_new_epoch = desired.epoch != agent.report.epoch
         if agent.raylet_lives and (is_new_epoch or not desired.run_ray):
             if self.client.leaves_lost_raylets:

@@ -3,6 +3,7 @@
 import pytest
 from support.simulation import World, running
 
+from zoo_cluster.controller.core.hosts import records
 from zoo_cluster.wire.parsers import Range
 from zoo_cluster.wire.views import Replacement
 
@@ -118,7 +119,7 @@ def test_a_host_is_tried_with_back_off_and_is_listed_until_a_node_runs_there():
     world.broken_hosts.clear()
     assert (world.run(1800, step=2).ranks(), isolated(world)) == ([0, 1, 2], [])
     assert [event.host for event in world.events if "is back" in event.message] == [host]
-    assert not world.run(700, step=2).fleet.exclusions.failing
+    assert not records(world.run(700, step=2).fleet)
 
 
 def test_a_host_whose_raylets_keep_dying_is_set_aside():
@@ -169,7 +170,7 @@ def test_planned_moves_count_against_no_host():
     for _ in range(5):
         world.command.replace(0, force=True)
         world.run(15)
-    assert (world.ranks(), world.fleet.exclusions.failing) == ([0, 1], {})
+    assert (world.ranks(), records(world.fleet)) == ([0, 1], {})
 
 
 def test_a_users_isolation_outlasts_every_back_off():

@@ -3,7 +3,7 @@
 import pytest
 from support.simulation import running
 
-from zoo_cluster.controller.core import gcs_restart
+from zoo_cluster.controller.core import gcs
 from zoo_cluster.wire.messages.client import GcsRestarted, RayletLost
 from zoo_cluster.wire.parsers import Range
 from zoo_cluster.wire.reports import Demand
@@ -67,7 +67,7 @@ def test_a_damaged_store_gets_a_bounded_number_of_attempts(head):
     world = running(head=head)
     world.break_gcs("damaged store")
     assert_rebuilt(world.run(30))
-    assert attempts(world) == gcs_restart.MAX_ATTEMPTS
+    assert attempts(world) == gcs.MAX_ATTEMPTS
 
 
 def test_a_gcs_that_dies_in_each_warm_up_is_given_up():
@@ -76,7 +76,7 @@ def test_a_gcs_that_dies_in_each_warm_up_is_given_up():
         world.break_gcs()
         world.run(1)
     assert_rebuilt(world.run(30))
-    assert attempts(world) == gcs_restart.MAX_ATTEMPTS
+    assert attempts(world) == gcs.MAX_ATTEMPTS
 
 
 def test_a_head_that_cannot_start_from_its_store_starts_without_it():
@@ -93,7 +93,7 @@ def test_a_restart_that_hangs_is_given_up(fault):
     world = running()
     world.hanging_hosts.add(world.fleet.head.host)
     world.break_gcs() if fault == "GCS" else world.inflict(fault, world.fleet.head)
-    world.run(gcs_restart.MAX_OUTAGE_S - 1)
+    world.run(gcs.MAX_OUTAGE_S - 1)
     assert (world.query.state, world.said("head_lost")) == ("RECOVERING", [])
     world.hanging_hosts.clear()
     assert_rebuilt(world.run(30))

@@ -15,7 +15,7 @@ import pytest
 from support import wait_for
 from support.simulation import World, running
 
-from zoo_cluster.controller.core.lost_hosts import ANNOUNCE_FOR_S
+from zoo_cluster.controller.core.hosts import ANNOUNCE_FOR_S
 from zoo_cluster.node import lost_hosts
 from zoo_cluster.node.linux import dead_connections
 from zoo_cluster.node.ray import lost_connections, options, worker_setup

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from zoo_cluster.controller.core import virtual_memory
+from zoo_cluster.controller.core import sizing
 from zoo_cluster.node import memory
 from zoo_cluster.wire.errors import StartupError
 from zoo_cluster.wire.specs import ClusterSpec, Container, NodeSpec
@@ -101,7 +101,7 @@ def test_the_drop_in_caps_a_store_that_does_not_fit(on_driver):
 
 
 def test_the_overhead_that_is_advised_for_yarns_virtual_memory_check_ends_the_warning():
-    warning = virtual_memory.shortfall(yarn_container(3 * GIB), 2.1, cores=2)
+    warning = sizing.virtual_memory_shortfall(yarn_container(3 * GIB), 2.1, cores=2)
     advised = int(warning.split("at least ")[1].split("m")[0]) * MIB
-    assert virtual_memory.shortfall(yarn_container(advised), 2.1, cores=2) is None
-    assert virtual_memory.shortfall(yarn_container(3 * GIB), None, cores=2) is None
+    assert sizing.virtual_memory_shortfall(yarn_container(advised), 2.1, cores=2) is None
+    assert sizing.virtual_memory_shortfall(yarn_container(3 * GIB), None, cores=2) is None

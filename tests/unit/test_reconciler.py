@@ -6,7 +6,7 @@ import pstats
 import pytest
 from support.simulation import World, running
 
-from zoo_cluster.controller.core.node import ISOLATED
+from zoo_cluster.controller.core.drain import ISOLATED
 from zoo_cluster.wire.errors import ClusterError
 from zoo_cluster.wire.messages.client import ClusterStopping, RayletLost, RayletReady
 from zoo_cluster.wire.parsers import Range
@@ -53,6 +53,7 @@ def test_a_small_cluster_settles_after_any_storm(seed, steering):
     world = running(
         5, 2, seed, num_ray_nodes="3:6", ray_node_cpu_cores=1, slots=slots, head=head, gcs_restart=seed < 16
     )
+    world.audits_rest = seed % 5 < 2
     world.storm(300, at_a_time=1, step=[0.25, 1, 3][seed % 3], steering=steering)
     assert_settles(world, 6)
 

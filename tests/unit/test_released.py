@@ -70,7 +70,8 @@ def test_every_public_name_holds(release):
 
 @pytest.mark.parametrize("name", ["utf-8.conf", "utf-8-bom.conf", "utf-16.conf", "cp1252.conf"])
 def test_a_config_file_opens_whole(release, name):
-    assert list(properties.parse(properties.decode((release / name).read_bytes()))) == [
+    entries = properties.parse(properties.decode((release / name).read_bytes()), name)
+    assert [(entry.line, entry.key, entry.value) for entry in entries] == [
         (2, "format_version", "1"),
         (3, "spark.executor.cores", "2"),
         (4, "spark.zoo.num_ray_nodes", "2:8"),

@@ -139,17 +139,30 @@ def test_a_bad_line_keeps_its_number_after_continued_lines():
 @pytest.mark.parametrize(
     ("text", "value"),
     [
-        ("key\xa0value", "value"),
-        ("\xa0key\xa0=\xa0a\xa0b\xa0", "a\xa0b"),
+        ("key = a\xa0b\xa0", "a\xa0b"),
         ("key a\\\n b\xa0c", "ab\xa0c"),
-        ("\ufeff\u200bkey value\n\x1a", "value"),
-        (r"key \users \\users \u00e9", "users \\users é"),
-        (r"key \ud83d\ude00 \ud83d", "😀 \ufffd"),
+        (r"key \\users \u00e9 \ud83d\ude00", "\\users é 😀"),
         ("key value\\", "value"),
     ],
 )
-def test_a_line_may_be_looser_than_java_allows(text, value):
-    assert list(properties.parse(text)) == [(1, "key", value)]
+def test_a_line_reads_as_in_java(text, value):
+    assert list(properties.parse(text, "f")) == [properties.Entry(1, "key", value)]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("env.A\xa0value", r"U\+00A0 NO-BREAK SPACE"),
+        ("\xa0lease_ttl = 5", r"U\+00A0 NO-BREAK SPACE"),
+        ("\ufeffspark.zoo.lease_ttl 5", r"U\+FEFF"),
+        ("\x1a", r"U\+001A"),
+        (r"log_dir C:\users", "four hex digits"),
+        (r"env.A \ud83d", "half of a surrogate pair"),
+    ],
+)
+def test_a_line_that_java_would_misread_is_refused_with_its_cause(line, cause):
+    with pytest.raises(ConfigError, match=f"f, line 2: .*{cause}"):
+        settings.from_file(f"verbose true\n{line}".encode(), "f")
 
 
 def test_only_a_file_needs_the_properties_library(monkeypatch, tmp_path):
@@ -172,9 +185,8 @@ def test_any_escaped_entry_reads_back():
     for _ in range(500):
         key, value = ("k" + "".join(chance.choices("ab =:#!\\\n\té😀", k=chance.randrange(8))) + "z" for _ in "kv")
         escape = lambda text: "".join({"\n": r"\n", "\t": r"\t"}.get(c, c if c.isalpha() else f"\\{c}") for c in text)  # noqa: E731
-        assert list(properties.parse(f"{escape(key)}{chance.choice(['=', ' ', ' : '])}{escape(value)}")) == [
-            (1, key, value)
-        ]
+        text = f"{escape(key)}{chance.choice(['=', ' ', ' : '])}{escape(value)}"
+        assert list(properties.parse(text, "f")) == [properties.Entry(1, key, value)]
 
 
 def test_noise_gives_a_value_or_a_config_error():

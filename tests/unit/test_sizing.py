@@ -35,7 +35,7 @@ def test_a_size_that_is_accepted_has_room():
         nodes = chance.randint(1, 30)
         allocation = Allocation(expected_executors=executors, max_executors=executors, executor_cores=cores)
         try:
-            shape, _ = fit(allocation, num_ray_nodes=nodes)["default"]
+            shape = fit(allocation, num_ray_nodes=nodes)["default"].shape
         except StartupError:
             assert nodes > executors * cores
         else:
@@ -46,8 +46,8 @@ def test_a_size_that_is_accepted_has_room():
 
 @pytest.mark.parametrize(("least", "nodes"), [(0, 1), (3, 3)])
 def test_dynamic_allocation_gives_its_minimum_and_reserves(least, nodes):
-    shape, count = fit(Allocation(dynamic=True, expected_executors=least))["default"]
-    assert (shape.reserves_slots, count) == (True, (nodes, nodes))
+    size = fit(Allocation(dynamic=True, expected_executors=least))["default"]
+    assert (size.shape.reserves_slots, size.nodes) == (True, (nodes, nodes))
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_under_dynamic_allocation_max_is_the_first_executors_but_one_that_spark_
 @pytest.mark.parametrize(("task_gpus", "node", "slots"), [(1, {}, 2), (0.25, {}, 8), (0, {}, 8), (1, HALF, 1)])
 def test_under_dynamic_allocation_plain_tasks_hold_the_slots_that_gpus_allow(task_gpus, node, slots):
     allocation = Allocation(dynamic=True, expected_executors=0, executor_cores=8, executor_gpus=2, task_gpus=task_gpus)
-    shape, _ = fit(allocation, **node)["default"]
+    shape = fit(allocation, **node)["default"].shape
     assert (shape.uses_profile, capacity.usual_node(shape, allocation).slots) == (False, slots)
 
 

@@ -70,7 +70,7 @@ def _read_properties(path: str) -> dict[str, str]:
             text = properties.decode(file.read())
     except OSError as error:
         raise ConfigError(f"cannot read {path} ({error.strerror})") from None
-    return {entry.key: entry.value for entry in properties.parse(text)}
+    return {entry.key: entry.value for entry in properties.parse(text, path)}
 
 
 def _parse_pairs(flag: str, words: list[str]) -> dict[str, str]:

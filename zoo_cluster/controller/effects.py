@@ -1,4 +1,4 @@
-"""Carries out the core's effects. None of them blocks."""
+"""Carries out the core's effects, on the controller's thread. None of them blocks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -85,7 +85,11 @@ class Effects:
             case effects.StartDriverAgent():
                 self._launcher.start_driver_agent(effect.node)
             case effects.NotifyClients():
-                self._subscribers.notify(self._for_clients(effect.notice), effect.client_node_id)
+                self._subscribers.notify(self._redacted(effect.notice), effect.client_node_id)
+            case effects.RequestSave():
+                self._subscribers.notify(SaveRequested(effect.save_id, self._status.snapshot()))
+            case effects.AnnounceMembership():
+                self._subscribers.notify(MembershipSettled(self._status.snapshot()))
             case _:
                 refuse(effect)
 
@@ -95,10 +99,8 @@ class Effects:
             result = call.request.decode_result(reply.result)
         self._core.observe.call_ended(call, result, reply.error)
 
-    def _for_clients(self, notice: Notice) -> Notice:
-        """The core knows neither the secrets nor the whole status."""
-        if isinstance(notice, (SaveRequested, MembershipSettled)):
-            return replace(notice, snapshot=self._status.snapshot())
+    def _redacted(self, notice: Notice) -> Notice:
+        """The core does not know the secrets."""
         if isinstance(notice, (RayletLost, ClusterStopping)):
             return replace(notice, reason=self._events.redact(notice.reason))
         return notice

@@ -1,4 +1,9 @@
-"""The controller's links to agents: reports and logs come in, and desired states and calls go out."""
+"""The controller's links to Spark's tasks and to agents. They turn messages into observations, and effects back.
+
+A task's link lasts until its agent is started, or for as long as it holds a slot. From then on Spark has no part: the
+controller talks to each agent over a connection of its own, so stopping needs no Spark job. All of this runs on the
+controller's thread, and never blocks.
+"""
 
 import itertools
 import os
@@ -7,13 +12,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 from ..wire import codec, network
 from ..wire.calls import Call, Reply, Request, refuse
 from ..wire.codec import Plain
 from ..wire.connection import Connection
 from ..wire.event_loop import EventLoop
+from ..wire.immutable import immutable
 from ..wire.messages.agent import (
     Acknowledge,
     AgentEvent,
@@ -21,6 +27,7 @@ from ..wire.messages.agent import (
     AgentLeaving,
     AgentReport,
     FromAgent,
+    Heartbeat,
     LogTail,
     SetDesiredState,
     StartStep,
@@ -33,150 +40,12 @@ from ..wire.views import NodeView
 from .core.core import Core
 from .core.effects import ProbeAgent
 from .core.observations import Observations
-from .node_logs import NodeLogCache
 
 ACKNOWLEDGE_EVERY_BYTES = 16 * 2**10
 MAX_TIMELINE_STEPS = 200
 FORGOTTEN_LINK_TIMEOUT_S = 10
+PROBE_TIMEOUT_S = 5.0
 OnReply = Callable[[Reply], None]
-
-
-@dataclass(eq=False)
-class _Link:
-    connection: Connection
-    node: NodeView  # as last seen, for the logs that arrive after the core has forgotten it
-    acknowledged_bytes: int = 0
-    call_ids: set[int] = field(default_factory=set)
-
-
-class _PendingCall(NamedTuple):
-    link: _Link
-    deadline: float
-    on_reply: OnReply
-
-
-class AgentLinks:
-    """Keeps the newest link of each agent. Every call gets a reply: its agent's, or one that says why there is none."""
-
-    def __init__(self, core: Core, node_logs: NodeLogCache) -> None:
-        self._core = core
-        self._node_logs = node_logs
-        self._links: dict[str, _Link] = {}
-        self._call_ids = itertools.count()
-        self._calls: dict[int, _PendingCall] = {}
-        self._cleaning_up: set[Connection] = set()
-        self.timeline: list[TimelineStep] = []
-
-    @property
-    def any_cleaning_up(self) -> bool:
-        """Whether an agent is still ending its node. The end of its link will say that it is done."""
-        return bool(self._cleaning_up)
-
-    def greet(self, connection: Connection, hello: AgentHello) -> None:
-        if earlier := self._links.pop(hello.node_id, None):
-            self._hang_up(earlier)
-        is_ours = self._core.observe.agent_greeted(hello)
-        node = self._core.query.node(hello.node_id)
-        if not is_ours or node is None:
-            self._stop_orphan(connection)
-            return
-        link = _Link(connection, node)
-        self._links[node.id] = link
-        connection.on_message = partial(self._on_message, link)
-        connection.on_close = partial(self._on_close, link)
-
-    def send(self, node_id: str, message: SetDesiredState | StopAgent) -> None:
-        if link := self._links.get(node_id):
-            link.connection.send(message)
-
-    def call(self, node_id: str, request: Request[Any], timeout_s: float, on_reply: OnReply) -> None:
-        call_id = next(self._call_ids)
-        link = self._links.get(node_id)
-        if link is None:
-            on_reply(Reply.failure(call_id, "its agent has no link"))
-            return
-        self._calls[call_id] = _PendingCall(link, self._core.now + timeout_s, on_reply)
-        link.call_ids.add(call_id)
-        link.connection.send(Call.of(call_id, request))
-
-    def forget(self, node: NodeView) -> None:
-        """The core has given the node up. Its link stays until it ends, which the kernel ensures for a dead host."""
-        if link := self._links.get(node.id):
-            link.node = node
-            network.keep_alive(link.connection.channel.socket, FORGOTTEN_LINK_TIMEOUT_S)
-
-    def tick(self, now: float) -> None:
-        overdue = [call_id for call_id, call in self._calls.items() if now > call.deadline]
-        for call_id in overdue:
-            self._on_reply(Reply.failure(call_id, "its agent did not answer in time"))
-
-    def close(self) -> None:
-        for call_id in list(self._calls):
-            self._on_reply(Reply.failure(call_id, "the cluster has ended"))
-        self._links.clear()
-
-    def _stop_orphan(self, connection: Connection) -> None:
-        self._cleaning_up.add(connection)
-        connection.on_message = lambda encoded: None
-        connection.on_close = partial(self._cleaning_up.discard, connection)
-        connection.send(StopAgent())
-
-    def _on_message(self, link: _Link, encoded: Plain) -> None:
-        observe = self._core.observe
-        node_id = link.node.id
-        message: FromAgent = codec.decode(FromAgent, encoded)
-        match message:
-            case AgentReport():
-                observe.agent_reported(node_id, message.report, time.time())
-                self._extend_timeline(link, message.start_steps)
-            case LogTail():
-                self._node_logs.add(self._node_of(link), message.files, complete=message.complete)
-            case AgentEvent():
-                observe.agent_event(node_id, message)
-            case AgentLeaving():
-                self._cleaning_up.add(link.connection)
-                observe.agent_leaving(node_id, message.reason)
-            case Reply():
-                self._on_reply(message)
-            case _:
-                refuse(message)
-        self._acknowledge(link)
-
-    def _node_of(self, link: _Link) -> NodeView:
-        link.node = self._core.query.node(link.node.id) or link.node
-        return link.node
-
-    def _extend_timeline(self, link: _Link, steps: list[StartStep]) -> None:
-        if len(self.timeline) >= MAX_TIMELINE_STEPS:
-            return
-        for step in steps:
-            label = self._node_of(link).label
-            self.timeline.append(TimelineStep(time.time() - step.age_s, f"{label}: {step.name}"))
-
-    def _acknowledge(self, link: _Link) -> None:
-        received_bytes = link.connection.channel.wire.bytes_received
-        if received_bytes - link.acknowledged_bytes > ACKNOWLEDGE_EVERY_BYTES:
-            link.acknowledged_bytes = received_bytes
-            link.connection.send(Acknowledge(received_bytes))
-
-    def _on_reply(self, reply: Reply) -> None:
-        if call := self._calls.pop(reply.id, None):
-            call.link.call_ids.discard(reply.id)
-            call.on_reply(reply)
-
-    def _on_close(self, link: _Link) -> None:
-        del self._links[link.node.id]
-        self._hang_up(link)
-        self._core.observe.link_closed(link.node.id)
-
-    def _hang_up(self, link: _Link) -> None:
-        link.connection.close()
-        self._cleaning_up.discard(link.connection)
-        for call_id in list(link.call_ids):
-            self._on_reply(Reply.failure(call_id, "its agent's link ended"))
-
-
-# The controller's links to Spark tasks, which offer executors and hold their slots.
 
 
 class TaskLinks:
@@ -217,19 +86,160 @@ class TaskLinks:
         self._observe.task_left(request_id)
 
 
-# Finds out whether the driver can reach an agent's host. Ray needs links both ways, and would only hang without.
+class LogSink(Protocol):
+    """Where the output goes that agents send unasked."""
+
+    def add(self, node: NodeView, files: dict[str, str], *, complete: bool) -> None: ...
 
 
-PROBE_TIMEOUT_S = 5.0
+@dataclass(eq=False)
+class _AgentLink:
+    connection: Connection
+    node: NodeView  # as last seen, for the logs that arrive after the core has forgotten it
+    acknowledged_bytes: int = 0
+    call_ids: set[int] = field(default_factory=set)
 
 
-class _Probe(NamedTuple):
+@immutable
+class _PendingCall:
+    link: _AgentLink
+    deadline: float
+    on_reply: OnReply
+
+
+class AgentLinks:
+    """Keeps the newest link of each agent. Every call gets a reply: its agent's, or one that says why there is none."""
+
+    def __init__(self, core: Core, node_logs: LogSink) -> None:
+        self._core = core
+        self._node_logs = node_logs
+        self._links: dict[str, _AgentLink] = {}
+        self._call_ids = itertools.count()
+        self._calls: dict[int, _PendingCall] = {}
+        self._cleaning_up: set[Connection] = set()
+        self.timeline: list[TimelineStep] = []
+
+    @property
+    def any_cleaning_up(self) -> bool:
+        """Whether an agent is still ending its node. The end of its link will say that it is done."""
+        return bool(self._cleaning_up)
+
+    def greet(self, connection: Connection, hello: AgentHello) -> None:
+        """An agent that doubts its link calls again, so an earlier one may still seem open."""
+        if earlier := self._links.pop(hello.node_id, None):
+            self._hang_up(earlier)
+        is_ours = self._core.observe.agent_greeted(hello)
+        node = self._core.query.node(hello.node_id)
+        if not is_ours or node is None:
+            self._stop_orphan(connection)
+            return
+        link = _AgentLink(connection, node)
+        self._links[node.id] = link
+        connection.on_message = partial(self._on_message, link)
+        connection.on_close = partial(self._on_close, link)
+
+    def send(self, node_id: str, message: SetDesiredState | StopAgent) -> None:
+        if link := self._links.get(node_id):
+            link.connection.send(message)
+
+    def call(self, node_id: str, request: Request[Any], timeout_s: float, on_reply: OnReply) -> None:
+        call_id = next(self._call_ids)
+        link = self._links.get(node_id)
+        if link is None:
+            on_reply(Reply.failure(call_id, "its agent has no link"))
+            return
+        self._calls[call_id] = _PendingCall(link, self._core.now + timeout_s, on_reply)
+        link.call_ids.add(call_id)
+        link.connection.send(Call.of(call_id, request))
+
+    def forget(self, node: NodeView) -> None:
+        """The core has given the node up. Its link stays until it ends, which the kernel ensures for a dead host."""
+        if link := self._links.get(node.id):
+            link.node = node
+            network.keep_alive(link.connection.channel.socket, FORGOTTEN_LINK_TIMEOUT_S)
+
+    def tick(self, now: float) -> None:
+        overdue = [call_id for call_id, call in self._calls.items() if now > call.deadline]
+        for call_id in overdue:
+            self._on_reply(Reply.failure(call_id, "its agent did not answer in time"))
+
+    def close(self) -> None:
+        for call_id in list(self._calls):
+            self._on_reply(Reply.failure(call_id, "the cluster has ended"))
+        self._links.clear()
+
+    def _stop_orphan(self, connection: Connection) -> None:
+        self._cleaning_up.add(connection)
+        connection.on_message = lambda encoded: None
+        connection.on_close = partial(self._cleaning_up.discard, connection)
+        connection.send(StopAgent())
+
+    def _on_message(self, link: _AgentLink, encoded: Plain) -> None:
+        observe = self._core.observe
+        node_id = link.node.id
+        message: FromAgent = codec.decode(FromAgent, encoded)
+        match message:
+            case Heartbeat():
+                observe.agent_beat(node_id, message, time.time())
+            case AgentReport():
+                observe.agent_reported(node_id, message.report, time.time())
+                self._extend_timeline(link, message.start_steps)
+            case LogTail():
+                self._node_logs.add(self._node_of(link), message.files, complete=message.complete)
+            case AgentEvent():
+                observe.agent_event(node_id, message)
+            case AgentLeaving():
+                self._cleaning_up.add(link.connection)
+                observe.agent_leaving(node_id, message.reason)
+            case Reply():
+                self._on_reply(message)
+            case _:
+                refuse(message)
+        self._acknowledge(link)
+
+    def _node_of(self, link: _AgentLink) -> NodeView:
+        link.node = self._core.query.node(link.node.id) or link.node
+        return link.node
+
+    def _extend_timeline(self, link: _AgentLink, steps: list[StartStep]) -> None:
+        if len(self.timeline) >= MAX_TIMELINE_STEPS:
+            return
+        for step in steps:
+            label = self._node_of(link).label
+            self.timeline.append(TimelineStep(time.time() - step.age_s, f"{label}: {step.name}"))
+
+    def _acknowledge(self, link: _AgentLink) -> None:
+        """An agent sends only so much ahead, so that a suspended controller's kernel can go on answering it."""
+        received_bytes = link.connection.channel.wire.bytes_received
+        if received_bytes - link.acknowledged_bytes > ACKNOWLEDGE_EVERY_BYTES:
+            link.acknowledged_bytes = received_bytes
+            link.connection.send(Acknowledge(received_bytes))
+
+    def _on_reply(self, reply: Reply) -> None:
+        if call := self._calls.pop(reply.id, None):
+            call.link.call_ids.discard(reply.id)
+            call.on_reply(reply)
+
+    def _on_close(self, link: _AgentLink) -> None:
+        del self._links[link.node.id]
+        self._hang_up(link)
+        self._core.observe.link_closed(link.node.id)
+
+    def _hang_up(self, link: _AgentLink) -> None:
+        link.connection.close()
+        self._cleaning_up.discard(link.connection)
+        for call_id in list(link.call_ids):
+            self._on_reply(Reply.failure(call_id, "its agent's link ended"))
+
+
+@immutable
+class _Probe:
     target: ProbeAgent
     deadline: float
 
 
 class Probes:
-    """Connects without blocking, and tells the core the outcome."""
+    """Finds out whether the driver can reach an agent's host. Ray needs links both ways, and would hang without."""
 
     def __init__(self, loop: EventLoop, observe: Observations) -> None:
         self._loop = loop

@@ -1,4 +1,8 @@
-"""The last output of each node, which the driver keeps for when the node is gone."""
+"""The nodes' output, as the controller serves it: from an agent if that answers, and else from a cache.
+
+Agents send the ends of their log files all along, and a longer tail after a failure, so that there is something to
+show when a host has vanished. All of this runs on the controller's thread, and never waits for an agent.
+"""
 
 import os
 from collections.abc import Callable
@@ -18,6 +22,10 @@ from .log_folder import LogFolder
 MAX_FILE_CHARS = 32 * 2**10
 MAX_NODE_CHARS = 192 * 2**10
 MAX_ENDED_NODES = 64
+READ_TIMEOUT_S = 3.0
+FLUSH_TIMEOUT_S = 0.25
+_RUNS_WORKERS = (NodeState.RUNNING, NodeState.DRAINING)
+Respond = Callable[[LogPage | ClusterError], None]
 Files = dict[str, str]
 NodeName = int | str | None  # a rank, "driver", or a node's id
 
@@ -108,13 +116,6 @@ class NodeLogCache:
             self._folder.write_node_logs(subfolder, files, overwrite=overwrite)
 
 
-# Answers a client's request for a node's logs: from its agent if that answers, and else from the cache.
-
-
-READ_TIMEOUT_S = 3.0
-Respond = Callable[[LogPage | ClusterError], None]
-
-
 class LogReader:
     """Never waits: `read` responds later, when the agent has."""
 
@@ -172,15 +173,11 @@ def _cursor_key(node: NodeView) -> str:
     return f"{node.id}/{node.epoch}"
 
 
-# Has every node send its workers' last output to the drivers.
-
-
-TIMEOUT_S = 0.25
-_RUNS_WORKERS = (NodeState.RUNNING, NodeState.DRAINING)
-
-
 def flush_output(nodes: list[NodeView], agents: AgentLinks, mark: str, respond: Callable[[int | None], None]) -> None:
-    """Responds with the number of nodes that have flushed, or with None if one cannot. A silent one is left out."""
+    """Has every node send its workers' last output to the drivers.
+
+    Responds with the number of nodes that have, or with None if one cannot. A silent one is left out.
+    """
     node_ids = [node.id for node in nodes if node.state in _RUNS_WORKERS]
     replies: list[Reply] = []
 
@@ -195,4 +192,4 @@ def flush_output(nodes: list[NodeView], agents: AgentLinks, mark: str, respond: 
 
     respond_when_complete()
     for node_id in node_ids:
-        agents.call(node_id, FlushOutput(mark), TIMEOUT_S, on_reply)
+        agents.call(node_id, FlushOutput(mark), FLUSH_TIMEOUT_S, on_reply)

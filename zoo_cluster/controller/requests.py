@@ -1,18 +1,19 @@
-"""The one place where a client's request is carried out, whichever way it came."""
+"""Carries out clients' requests, on the controller's thread, and keeps what each client holds.
+
+Nothing here waits: an answer that needs an agent or a pass is sent later. A request that steers the cluster goes to
+the core as it is, so a new one needs no line in this file (see core/commands.py).
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-from ..wire import settings
 from ..wire.calls import Call, Reply, refuse
 from ..wire.codec import ProtocolError
 from ..wire.errors import ClusterError
+from ..wire.immutable import immutable
 from ..wire.messages import client as api
 from ..wire.messages.agent import MeasureSpeed
-from ..wire.parsers import Range
 from ..wire.specs import ClusterSpec
 from ..wire.views import Progress
 from .clients import Client, Subscribers
@@ -23,9 +24,10 @@ from .node_logs import LogReader, NodeLogCache, flush_output
 from .status import StatusSource
 
 MEASURE_TIMEOUT_S = 30.0
+MAX_PROGRESS_WAIT_S = 0.25  # a client that waits checks its own timeout between two answers
 
 
-@dataclass(frozen=True)
+@immutable
 class _Caller:
     """The client of one call, which gets exactly one reply."""
 
@@ -125,7 +127,7 @@ class RequestHandler:
             case api.GetAttachInfo():
                 caller.respond(self._attach_info())
             case api.GetClientSpec():
-                caller.respond(_for_clients(self._cluster))
+                caller.respond(self._cluster.for_clients())
             case api.FlushAllOutput():
                 flush_output(query.nodes(), self._agents, request.mark, caller.respond)
             case api.MeasureNode():
@@ -136,8 +138,7 @@ class RequestHandler:
     def _carry_out(self, caller: _Caller, request: api.Command) -> None:
         if isinstance(request, api.Steering):
             self._status.progress().require_running()
-            result = self._steer(request)
-            self._core.request_pass()
+            result = self._core.command.steer(request)
             self._respond_when_reconciled(caller, lambda: result)
             return
         if isinstance(request, api.AddClientNode):
@@ -148,28 +149,6 @@ class RequestHandler:
         elif not self._closed:
             self._take_note(caller.client, request)
         caller.respond()
-
-    def _steer(self, request: api.Steering) -> str | None:
-        command = self._core.command
-        match request:
-            case api.Scale():
-                nodes: Range = settings.parse_value("num_ray_nodes", (request.min_nodes, request.max_nodes))
-                command.scale(nodes, request.group)
-            case api.Replace():
-                return command.replace(request.rank, request.force)
-            case api.Isolate():
-                command.isolate(request.host, request.force)
-            case api.Readmit():
-                command.readmit(request.host)
-            case api.Pause():
-                command.pause()
-            case api.Resume():
-                command.resume()
-            case api.ChangeSettings():
-                command.change_settings(_parse_live_settings(request.values))
-            case _:
-                refuse(request)
-        return None
 
     def _take_note(self, client: Client, request: api.Note) -> None:
         command = self._core.command
@@ -221,6 +200,7 @@ class RequestHandler:
         is_unchanged = known is not None and known == self._status.progress()
         if is_unchanged and not self._closed:
             self._awaiting_pass.append((caller, self._status.progress))
+            self._core.request_pass(within_s=MAX_PROGRESS_WAIT_S)
         else:
             self._respond_when_reconciled(caller, self._status.progress)
 
@@ -237,32 +217,3 @@ class RequestHandler:
         if raylet is None or query.is_ending:
             raise ClusterError(f"The cluster is {query.state}, and takes no driver now.")
         return api.AttachInfo(raylet, self._cluster.lease_ttl, self._cluster.token)
-
-
-def _for_clients(cluster: ClusterSpec) -> ClusterSpec:
-    """Leaves out what is true only of Spark's hosts and of the owner's account."""
-    return replace(
-        cluster,
-        keep_env=["OMP_NUM_THREADS"],
-        extra_params={},
-        head_options={},
-        worker_options={},
-        temp_dir=None,
-        jvm_heap=0,
-        container=None,
-        dashboard=False,
-        client_server=False,
-        caps_object_store=False,
-        keep_logs=False,
-        pre_hook=None,
-        health_check=None,
-    )
-
-
-def _parse_live_settings(values: dict[str, Any]) -> dict[str, Any]:
-    parsed = {}
-    for name, value in values.items():
-        if not settings.is_live(name):
-            raise ClusterError(f"{name} cannot change while the cluster runs.")
-        parsed[name] = None if value is None else settings.parse_value(name, value)
-    return parsed

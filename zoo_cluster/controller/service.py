@@ -34,12 +34,9 @@ from .log_folder import LogFolder
 from .node_logs import NodeLogCache
 from .presence import Presence
 from .requests import RequestHandler
+from .schedule import MAX_WAIT_S, Schedule
 from .status import ClusterLabels, StatusSource
 
-PASS_INTERVAL_S = 0.25
-PERIODIC_INTERVAL_S = 0.5
-MAX_CLOCK_STEP_S = 0.5
-REST_PER_PASS_SECOND = 4  # so that passes take at most a fifth of this thread's time
 STOP_POLL_S = 0.02
 AGENTS_CONFIRM_TIMEOUT_S = 2.5
 AGENTS_CLEAN_UP_TIMEOUT_S = 30.0
@@ -87,7 +84,7 @@ class ControllerService:
         self._listener = Listener(self._loop, port, cluster.secret, self._on_greeting)
 
         self._calls: queue.SimpleQueue[tuple[Client, Call]] = queue.SimpleQueue()
-        self._schedule = _Schedule()
+        self._schedule = Schedule(core, self._loop)
         self._last_error = ""
         self._run_claim = threading.Lock()
         self._answers_in_place = False
@@ -132,7 +129,7 @@ class ControllerService:
             self._claim_name()
             self._launcher.start(lambda event: self._loop.post(partial(self._on_launcher_event, event)))
             while not self._core.query.is_ending:
-                self._turn(PASS_INTERVAL_S)
+                self._turn()
             with self._surviving_errors():
                 self._take_down()
         finally:
@@ -144,26 +141,23 @@ class ControllerService:
         except StartupError as taken:
             self._core.command.stop(str(taken), failed=True)
 
-    def _turn(self, max_wait_s: float) -> None:
-        core = self._core
+    def _turn(self, max_wait_s: float = MAX_WAIT_S) -> None:
         schedule = self._schedule
         with self._surviving_errors():
-            self._loop.run_once(min(max_wait_s, schedule.next_pass(core.pass_is_due) - core.now))
-        core.advance(schedule.seconds_passed())
+            schedule.wait(max_wait_s)
+        schedule.advance_clock()
         self._carry_out_effects()
-        if core.now >= schedule.next_pass(core.pass_is_due):
+        if schedule.pass_is_due:
             self._run_pass()
-        if core.now >= schedule.next_periodic:
-            schedule.next_periodic = core.now + PERIODIC_INTERVAL_S
+        if schedule.take_periodic_turn():
             with self._surviving_errors():
                 self._run_periodic_tasks()
 
     def _run_pass(self) -> None:
-        cpu_before_s = time.thread_time()
-        with self._surviving_errors():
-            self._core.run_pass()
-        self._carry_out_effects()
-        self._schedule.note_pass(self._core.now, time.thread_time() - cpu_before_s)
+        with self._schedule.timing_pass():
+            with self._surviving_errors():
+                self._core.run_pass()
+            self._carry_out_effects()
         self._listener.expect(2 * self._core.query.max_nodes)  # a task and an agent each
         with self._surviving_errors():
             self._requests.after_pass()
@@ -274,26 +268,3 @@ class ControllerService:
             if text != self._last_error:
                 self._last_error = text
                 self._events.record(EventKind.ERROR, f"the controller met an error, and goes on: {text}")
-
-
-class _Schedule:
-    """When the next pass and the next periodic tasks are due, on the core's clock."""
-
-    def __init__(self) -> None:
-        self.next_periodic = 0.0
-        self._next_routine_pass = 0.0
-        self._rest_until = 0.0
-        self._real_time = time.monotonic()
-
-    def seconds_passed(self) -> float:
-        """The core's clock stands nearly still while this process does, so that no agent is blamed for our pause."""
-        earlier = self._real_time
-        self._real_time = time.monotonic()
-        return min(self._real_time - earlier, MAX_CLOCK_STEP_S)
-
-    def next_pass(self, is_urgent: bool) -> float:
-        return self._rest_until if is_urgent else self._next_routine_pass
-
-    def note_pass(self, now: float, cpu_s: float) -> None:
-        self._next_routine_pass = now + PASS_INTERVAL_S
-        self._rest_until = now + min(PASS_INTERVAL_S, REST_PER_PASS_SECOND * cpu_s)

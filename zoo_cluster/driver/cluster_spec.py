@@ -1,16 +1,17 @@
-"""From settings and a Spark application to what every node is told before it starts."""
+"""From settings and a Spark application to what every node is told before it starts. The owner's process runs this."""
 
 import base64
 import secrets
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field, fields, replace
 from typing import Any
 
 from ..node.ray import options
 from ..wire import network
 from ..wire.errors import ConfigError, StartupError
-from ..wire.settings import Settings
+from ..wire.immutable import immutable
+from ..wire.settings import DEFINITIONS, Settings
 from ..wire.specs import ClusterSpec, HookSpec
 from .spark.application import Application
 
@@ -18,7 +19,7 @@ DEFAULT_EXPECTED_NODES = 8
 LISTEN_BACKLOG = 4096
 
 
-@dataclass(frozen=True)
+@immutable
 class DropInOptions:
     """What only the drop-in for `ray.util.spark` asks for."""
 
@@ -26,6 +27,9 @@ class DropInOptions:
     caps_object_store: bool = False
     head_options: Mapping[str, Any] = field(default_factory=dict)
     worker_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+NO_EXTRAS = DropInOptions()
 
 
 def open_driver_port(app: Application, cluster: ClusterSpec, *, only_loopback: bool = False) -> socket.socket:
@@ -49,29 +53,25 @@ def build_cluster_spec(
     app: Application,
     ray_version: str,
     token: str | None,
-    extras: DropInOptions = DropInOptions(),  # it is frozen
+    extras: DropInOptions = NO_EXTRAS,
 ) -> ClusterSpec:
     """Returns all but the driver's port, which is chosen by this spec."""
     keep_env = []
     if "spark.executorEnv.OMP_NUM_THREADS" in app.conf:
         keep_env.append("OMP_NUM_THREADS")
-    return ClusterSpec(
-        cluster_id=secrets.token_hex(4),
-        driver_hosts=app.driver_hosts(settings.driver_host),
+    same_names = {each.name: getattr(settings, each.name) for each in fields(ClusterSpec) if each.name in DEFINITIONS}
+    driver_hosts = app.driver_hosts(settings.driver_host)
+    return replace(
+        ClusterSpec(secrets.token_hex(4), driver_hosts, driver_port=0, secret=secrets.token_hex(32), **same_names),
         address_setting="driver_host" if settings.driver_host else app.address_setting,
-        driver_port=0,
-        secret=secrets.token_hex(32),
         block_secret=secrets.token_hex(32),
         token=token,
-        lease_ttl=settings.lease_ttl,
         ray_version=ray_version,
         env=dict(settings.env),
         keep_env=keep_env,
         extra_params=options.validate(settings.extra_params),
         head_options=options.validate(extras.head_options, "head_node_options"),
         worker_options=options.validate(extras.worker_options, "worker_node_options"),
-        temp_dir=settings.temp_dir,
-        port_range=settings.port_range,
         named_ports=_named_ports(settings, extras),
         head_port=settings.redis_port,
         jvm_heap=app.heap("executor"),
@@ -79,14 +79,10 @@ def build_cluster_spec(
         dashboard=settings.include_webui,
         client_server=extras.client_server,
         caps_object_store=extras.caps_object_store,
-        fast_start=settings.fast_start,
         preload=list(settings.preload),
-        gcs_restart=settings.gcs_restart,
         keep_logs=settings.log_dir is not None,
         pre_hook=_pack_hook("pre_hook", settings.pre_hook),
         health_check=_pack_hook("health_check", settings.health_check),
-        hook_timeout=settings.hook_timeout,
-        health_interval=settings.health_interval,
         expected_nodes=_expected_nodes(settings, app),
     )
 
@@ -103,7 +99,7 @@ def _named_ports(settings: Settings, extras: DropInOptions) -> list[tuple[int, i
     return sorted(set(ranges))
 
 
-def _pack_hook(name: str, hook: Any) -> HookSpec | None:
+def _pack_hook(name: str, hook: object) -> HookSpec | None:
     if hook is None:
         return None
     if not callable(hook):

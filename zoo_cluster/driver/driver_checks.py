@@ -3,7 +3,7 @@
 import warnings
 
 from ..controller import names
-from ..controller.core import virtual_memory
+from ..controller.core import sizing
 from ..node import memory, versions
 from ..wire.errors import ConfigError
 from ..wire.settings import Settings
@@ -29,8 +29,8 @@ def container_advice(app: Application, settings: Settings) -> list[str]:
     ratio = app.virtual_memory_ratio()
     found = [
         memory.driver_shortfall(app.container("driver"), settings.fast_start),
-        virtual_memory.shortfall(app.container("driver"), ratio, cores=1),
-        virtual_memory.shortfall(app.container("executor"), ratio, executor_cores),
+        sizing.virtual_memory_shortfall(app.container("driver"), ratio, cores=1),
+        sizing.virtual_memory_shortfall(app.container("executor"), ratio, executor_cores),
     ]
     return [advice for advice in found if advice]
 

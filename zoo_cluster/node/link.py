@@ -1,4 +1,9 @@
-"""The agent's link to the controller. The driver's kernel vouches for it, so a paused driver keeps its cluster."""
+"""The agent's link to the controller, and its lease. The driver's kernel vouches for the controller.
+
+A refused connection means that the controller is dead, and so does `lease_ttl` without any answer at the level of
+TCP. No message of the controller's is needed, so one that is suspended keeps its cluster. For that its receive buffer
+must never fill, so the agent limits the routine bytes that the controller has not acknowledged.
+"""
 
 import errno
 import socket

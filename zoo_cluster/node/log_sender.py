@@ -1,4 +1,4 @@
-"""Sends a node's logs to the controller. They are read on a disk thread, and sent on the loop."""
+"""The agent's sending of its node's logs to the controller: a trickle all along, more when asked, and at a failure."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +20,8 @@ FINAL_READ_TIMEOUT_S = 5.0
 
 
 class LogSender:
+    """Reads on a disk thread and sends on the loop, so that a stalled disk does not silence the agent."""
+
     def __init__(self, node_dir: NodeDir, link: Link, reader: DiskWorker, keep_logs: bool) -> None:
         self._logs = Logs(node_dir)
         self._link = link

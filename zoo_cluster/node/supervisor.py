@@ -1,4 +1,9 @@
-"""The agent: it owns one Ray node, reports on it, and ends it when told, or when nobody is left to tell it."""
+"""The agent: it owns one Ray node, reports on it, and ends it when told, or when nobody is left to tell it.
+
+It runs on each executor, on the driver's host, and beside a client that brings a node. It decides nothing about the
+cluster: it follows the last DesiredState. Its one loop never waits for a disk or for Ray, so a heartbeat from that
+loop proves that the node is looked after.
+"""
 
 import os
 import signal
@@ -7,20 +12,20 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from ..wire import network
 from ..wire.calls import Call, Reply, refuse
 from ..wire.codec import ProtocolError
 from ..wire.errors import StartupError
 from ..wire.event_loop import EventLoop
+from ..wire.immutable import immutable
 from ..wire.messages.agent import (
     AgentHello,
     AgentLeaving,
-    AgentReport,
     AgentRequest,
     LogChunk,
     ReadLogs,
+    Reporter,
     SetDesiredState,
     StopAgent,
 )
@@ -50,7 +55,8 @@ FLUSH_TIMEOUT_S = 0.3
 FLUSH_TIMEOUT_WITH_LOGS_S = 2.0
 
 
-class _Prepared(NamedTuple):
+@immutable
+class _Prepared:
     """What an agent has once its host has passed the checks."""
 
     node: RayNode
@@ -86,6 +92,7 @@ class Supervisor:
             self._log_sender = LogSender(node_dir, self._link, self._disk.files, cluster.keep_logs)
         self._info = AgentInfo(spec.ip, agent_pid=os.getpid(), guard_pid=guard_process[0])
         self._prepared: _Prepared | None = None
+        self._reporter = Reporter()
         self._report_interval_s = 1.0
         self._lost_hosts: lost_hosts.LostHosts = {}
         self._explained_epoch: int | None = None  # the last one whose failure had its logs read
@@ -213,7 +220,7 @@ class Supervisor:
         return NodeReport(failure=self._setup_failure)
 
     def _make_hello(self) -> AgentHello:
-        return AgentHello(self._spec.node_id, self._info, self._report_with_usage())
+        return self._reporter.hello(self._spec.node_id, self._info, self._report_with_usage())
 
     def _report_with_usage(self) -> NodeReport:
         prepared = self._prepared
@@ -240,7 +247,7 @@ class Supervisor:
         if self._awaits_last_output:
             return
         steps = self._prepared.node.take_start_steps() if self._prepared else []
-        self._link.send(AgentReport(self._report_with_usage(), steps))
+        self._link.send(self._reporter.update(self._report_with_usage(), steps))
 
     def _explain_failure(self) -> None:
         """Holds reports back until the logs are sent, because the controller quotes them in its error."""

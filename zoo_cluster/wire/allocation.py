@@ -1,12 +1,14 @@
-"""The Spark application's executors, and how they are cut into nodes."""
+"""The Spark application's executors, and how they are cut into nodes. The launcher tells the controller."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import field
 from fractions import Fraction
 from functools import cache, cached_property
 
+from .immutable import immutable
 
-@dataclass(frozen=True)
+
+@immutable
 class ExecutorProfile:
     """Executors of a size that the application does not have by itself. Only dynamic allocation can get them."""
 
@@ -15,8 +17,10 @@ class ExecutorProfile:
     memory: int | None = None  # beside the JVM; None: as the application's own executors
 
 
-@dataclass(frozen=True)
+@immutable
 class Executor:
+    """One executor as Spark lists it, or as far as a task on it can tell."""
+
     id: str
     host: str
     cores: int
@@ -25,7 +29,7 @@ class Executor:
     profile: ExecutorProfile | None = None  # None: one of the application's own
 
 
-@dataclass(frozen=True)
+@immutable
 class Allocation:
     """What the Spark application has, and what it can get."""
 
@@ -57,7 +61,7 @@ class Allocation:
         return Counter(executor.profile for executor in self.executors.values())
 
 
-@dataclass(frozen=True)
+@immutable
 class Shape:
     """How executors are cut into the nodes of one group."""
 

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from . import parsers
 from .errors import ConfigError
+from .immutable import immutable
 from .parsers import Parser, Range
 from .specs import DEFAULT_GROUP
 
@@ -26,7 +27,7 @@ _RESOURCES_WITH_A_SETTING = {
 GivenGroups = Mapping[str, Mapping[str, Any]]  # by group, the parsed values of those settings that were given
 
 
-@dataclass(frozen=True)
+@immutable
 class GroupSettings:
     """The parsed settings of one group."""
 

@@ -32,8 +32,13 @@ def _initialize(self: Any, /, *positional: Any, **named: Any) -> None:
     fields = self.__dataclass_fields__
     if len(positional) > len(fields):
         raise TypeError(f"{type(self).__name__} has only {len(fields)} fields")
-    values = vars(self)
+    values = self.__dict__
+    if not positional and named.keys() == fields.keys():  # as in each decoded message
+        values.update(named)
+        return
     values.update(zip(fields, positional, strict=False))
+    if len(positional) == len(fields) and not named:
+        return
     for name, field in fields.items():
         if name in values:
             continue

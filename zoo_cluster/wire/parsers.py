@@ -25,7 +25,7 @@ _RANGE_SEPARATOR = re.compile(r"(?<=[0-9])\s*[:\u2013-]\s*")
 
 
 class Range(NamedTuple):
-    """A range of node counts or of ports. Both ends belong to it."""
+    """A range of node counts or of ports. Both ends belong to it. It is a tuple, because users compare it with one."""
 
     low: int
     high: int

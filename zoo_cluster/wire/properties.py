@@ -1,20 +1,16 @@
-"""Reads Spark's properties format, which is Java's."""
+"""Reads a config file, in the user's process. Its format is that of Spark's properties files, which is Java's."""
 
 import codecs
-import re
+import io
+import unicodedata
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from .errors import ConfigError
-
-_NEWLINE = re.compile(r"\r\n|\r|\n")
-_INVISIBLE = "\ufeff\u200b"  # left at the start of a line by joining files, or by pasting from a web page
-_DOS_END_OF_FILE = "\x1a"
-_SPACE_AFTER_KEY = re.compile(r"\A((?:\\.|[^\s=:\\])+)[^\S\n]+", re.DOTALL)
-_BACKSLASH_BEFORE_PLAIN_U = re.compile(r"(?<!\\)((?:\\\\)*)\\(?=u(?!(?:(?:\\\n)*[0-9a-fA-F]){4}))")
+from .immutable import immutable
 
 
-class Entry(NamedTuple):
+@immutable
+class Entry:
     """One property, and the line on which it starts."""
 
     line: int
@@ -32,7 +28,7 @@ def decode(data: bytes) -> str:
         return data.decode("cp1252", "replace")
 
 
-def parse(text: str) -> Iterator[Entry]:
+def parse(text: str, file_name: str) -> Iterator[Entry]:
     """Yields the properties in their order, repeated keys included."""
     # Imported here, because an agent lacks it, and so may a driver that was shipped this package alone.
     try:
@@ -44,21 +40,22 @@ def parse(text: str) -> Iterator[Entry]:
         ) from None
 
     line = 1
-    for element in javaproperties.parse(_as_strict_java(text)):
-        if isinstance(element, javaproperties.KeyValue):
-            # A no-break space may end the key, which Java would read as a part of it.
-            key, value, _ = next(javaproperties.parse(_SPACE_AFTER_KEY.sub(r"\1 ", element.source)))
-            value = _without_lone_surrogates(value).strip()  # Spark trims values too
-            yield Entry(line, _without_lone_surrogates(key), value)
-        line += element.source.count("\n")
+    try:
+        for element in javaproperties.parse(io.StringIO(text, newline=None)):
+            if isinstance(element, javaproperties.KeyValue):
+                yield Entry(line, element.key, element.value.strip())  # Spark trims values too
+            line += element.source.count("\n")
+    except javaproperties.InvalidUEscapeError:
+        raise ConfigError(
+            f"{file_name}, line {line}: \\u must be followed by four hex digits. For a backslash, write \\\\"
+        ) from None
 
 
-def _as_strict_java(text: str) -> str:
-    """Rewrites what a config file may hold and Java's format may not. Every line keeps its number."""
-    lines = _NEWLINE.split(text.removesuffix(_DOS_END_OF_FILE))
-    text = "\n".join(line.lstrip(_INVISIBLE).lstrip() for line in lines)
-    return _BACKSLASH_BEFORE_PLAIN_U.sub(r"\1", text)  # dropped, as before any other letter
-
-
-def _without_lone_surrogates(text: str) -> str:
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+def check_characters(entry: Entry, where: str) -> None:
+    """Refuses what cannot be seen. Java takes a pasted no-break space for a part of the key, and the value with it."""
+    for character in entry.key:
+        if not character.isprintable():
+            name = f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
+            raise ConfigError(f"{where}it has the invisible character {name}. Type the line again")
+    if any(unicodedata.category(character) == "Cs" for character in entry.value):
+        raise ConfigError(f"{where}a \\u escape gives only half of a surrogate pair. Write the character itself")

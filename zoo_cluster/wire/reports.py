@@ -1,4 +1,4 @@
-"""What agents tell the controller about their nodes, and about Ray's GCS."""
+"""What agents tell the controller about their nodes, and about Ray's GCS. Only facts: the controller judges them."""
 
 from dataclasses import field
 
@@ -114,6 +114,8 @@ class Demand:
 
 @immutable
 class PendingPlacementGroup:
+    """A placement group that Ray has not found room for."""
+
     bundles: list[Demand]  # each with a count of 1
     spread: bool  # each bundle needs a node of its own
     has_fallback: bool = False  # it can also do with other bundles
@@ -121,6 +123,8 @@ class PendingPlacementGroup:
 
 @immutable
 class RayJob:
+    """A driver that is connected to Ray, or whose detached actors live."""
+
     id: str
     ip: str
     address: str

@@ -1,13 +1,21 @@
-"""Defines every setting once. Arguments, properties, flags, help and the docs derive from this table."""
+"""Defines every setting once. Arguments, properties, flags, help and the docs derive from this table.
+
+Settings are parsed in the user's process, and the controller reads them. A new one that nodes need takes three files:
+
+1. this one: its line in `Settings`;
+2. specs.py: a field of the same name in `ClusterSpec`, which is then filled in and sent to every node;
+3. the node's file that uses it.
+"""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, TypedDict, cast
+from dataclasses import field, fields
+from typing import Any, TypedDict, cast
 
 from . import groups as group_settings
 from . import parsers, properties
-from .errors import ConfigError
+from .errors import ClusterError, ConfigError
 from .groups import SIZE_PARSERS, GivenGroups, GroupSettings
+from .immutable import immutable
 from .parsers import Parser, Range
 from .specs import DEFAULT_GROUP
 
@@ -33,7 +41,7 @@ def _setting(default: Any, parse: Parser, about: str, *, live: bool = False, sec
     return field(default_factory=lambda: default, metadata=definition, repr=not secret)
 
 
-@dataclass(frozen=True)
+@immutable
 class Settings:
     """The parsed settings of one cluster. Sizes are in bytes, and times in seconds."""
 
@@ -165,7 +173,8 @@ class Settings:
 DEFINITIONS = {setting.name: cast(Definition, setting.metadata) for setting in fields(Settings)}
 
 
-class _Property(NamedTuple):
+@immutable
+class _Property:
     """A setting as text. `where` starts an error about it."""
 
     where: str
@@ -192,6 +201,16 @@ def parse_value(name: str, value: object, where: str = "") -> Any:
         raise ConfigError(f"{where}{name}: {error}") from None
 
 
+def parse_live_values(values: Mapping[str, object]) -> dict[str, Any]:
+    """Parses changes for a running cluster. None unsets a setting."""
+    parsed = {}
+    for name, value in values.items():
+        if not is_live(name):
+            raise ClusterError(f"{name} cannot change while the cluster runs.")
+        parsed[name] = None if value is None else parse_value(name, value)
+    return parsed
+
+
 def from_arguments(arguments: Mapping[str, object]) -> dict[str, Any]:
     """Parses keyword arguments. None means that a setting is not given."""
     values = {}
@@ -213,10 +232,12 @@ def from_file(data: bytes, file_name: str) -> dict[str, Any]:
     if not data:
         return {}  # so that a driver without a config file needs no parser
     found = []
-    for entry in properties.parse(properties.decode(data)):
+    for entry in properties.parse(properties.decode(data), file_name):
         belongs_to_spark = entry.key.lower().startswith("spark.") and not _has_prefix(entry.key)
         if not belongs_to_spark:
-            found.append(_Property(f"{file_name}, line {entry.line}: ", entry.key, entry.value))
+            where = f"{file_name}, line {entry.line}: "
+            properties.check_characters(entry, where)
+            found.append(_Property(where, entry.key, entry.value))
     return _from_properties(found)
 
 
@@ -226,7 +247,8 @@ def _has_prefix(key: str) -> bool:
 
 def _from_properties(found: Iterable[_Property]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for where, key, text in found:
+    for each in found:
+        where, key, text = each.where, each.key, each.text
         if _has_prefix(key):
             key = key[len(PREFIX) :]
         before_dot, _, dict_key = key.partition(".")

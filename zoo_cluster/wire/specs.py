@@ -1,6 +1,6 @@
 """What the controller tells agents: how the cluster is set up, what their node is, and what it should be doing."""
 
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any
 
 from .immutable import immutable
@@ -47,7 +47,11 @@ class HookSpec:
 
 @immutable
 class ClusterSpec:
-    """What is the same for every node. It holds the secrets, so it travels in the Spark task and never on a link."""
+    """What is the same for every node. It holds the secrets, so it travels in the Spark task and never on a link.
+
+    A field that has the name of a setting gets that setting's value. The connection file stores this record, so a
+    new field needs a default, and no field may be renamed.
+    """
 
     cluster_id: str
     driver_hosts: list[str]  # where to find the controller, best first
@@ -81,6 +85,25 @@ class ClusterSpec:
     health_interval: float = 5
     expected_nodes: int = 8  # paces Ray's health checks
     gcs_restart: bool = False
+
+    def for_clients(self) -> "ClusterSpec":
+        """Leaves out what is true only of Spark's hosts and of the owner's account."""
+        return replace(
+            self,
+            keep_env=["OMP_NUM_THREADS"],
+            extra_params={},
+            head_options={},
+            worker_options={},
+            temp_dir=None,
+            jvm_heap=0,
+            container=None,
+            dashboard=False,
+            client_server=False,
+            caps_object_store=False,
+            keep_logs=False,
+            pre_hook=None,
+            health_check=None,
+        )
 
 
 @immutable
@@ -117,6 +140,8 @@ class NodeSpec:
 
 
 class DrainMode(Word):
+    """How a raylet is asked to take no more work."""
+
     IF_IDLE = "if_idle"  # Ray may refuse
     FORCE = "force"
 

@@ -3,9 +3,9 @@
 import re
 import time
 from decimal import Decimal
-from typing import NamedTuple
 
 from .errors import ConfigError
+from .immutable import immutable
 
 KIB = 2**10
 MIB = 2**20
@@ -35,7 +35,8 @@ _SECONDS_PER_UNIT = {
 }
 
 
-class _Quantity(NamedTuple):
+@immutable
+class _Quantity:
     number: Decimal
     unit: str
 

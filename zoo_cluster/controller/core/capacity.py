@@ -1,19 +1,22 @@
-"""How many nodes fit an executor, and which executors have a place for one more."""
+"""How many nodes fit an executor, which executors have a place for one more, and how many nodes are missing."""
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
 
 from ...wire.allocation import Allocation, Executor, Shape
+from ...wire.immutable import immutable
+from ...wire.settings import Settings
 from .fleet import Fleet, NodeGroup
-from .node import Node
+from .node import DEPARTING, Node
 
 _ROUNDING_SLACK = 1e-6
 
 
-class Room(NamedTuple):
+@immutable
+class Room:
     """What an executor has, or what a node takes of it."""
 
     cores: int
@@ -24,7 +27,8 @@ class Room(NamedTuple):
         return Room(self.cores - taken.cores, self.gpus - taken.gpus, self.slots - taken.slots)
 
     def times_that_fit(self, node: "Room") -> int:
-        return max(0, min(free // needed for free, needed in zip(self, node, strict=True) if needed))
+        pairs = ((self.cores, node.cores), (self.gpus, node.gpus), (self.slots, node.slots))
+        return max(0, min(free // needed for free, needed in pairs if needed))
 
 
 def executor_room(shape: Shape, allocation: Allocation, cores: int, gpus: int) -> Room:
@@ -79,58 +83,87 @@ def by_cost(fleet: Fleet) -> list[NodeGroup]:
     return sorted(fleet.groups.values(), key=cost)
 
 
+@dataclass(slots=True)
+class _Tenants:
+    """The nodes of one executor. The numbers also count those that are only planned."""
+
+    nodes: list[Node] = field(default_factory=list)
+    count: int = 0
+    cores: int = 0
+    gpus: int = 0
+    slots: int = 0
+
+    def take(self, cores: int, gpus: int, slots: int) -> None:
+        self.count += 1
+        self.cores += cores
+        self.gpus += gpus
+        self.slots += slots
+
+
+_NO_TENANTS = _Tenants()
+
+
 class Capacity:
-    """What is free on each executor that is known."""
+    """What is free on each executor that is known. It counts the fleet once, and lives for one decision."""
 
     def __init__(self, fleet: Fleet) -> None:
         self.allocation = fleet.allocation
         self._exclusions = fleet.exclusions
-        self._nodes_by_executor: dict[str, list[Node]] = {}
-        self._taken: dict[str, list[Room]] = {}  # by executor: its nodes, and those that are planned for it
+        self._tenants: dict[str, _Tenants] = defaultdict(_Tenants)  # by executor
+        # Thousands of executors are alike, so each case is worked out once.
+        self._sizes: dict[tuple[str, int, int], Room] = {}
+        self._places: dict[tuple[str, int, int, int, int, int], int] = {}
         for node in fleet.nodes.values():
             self.add(node)
 
     def add(self, node: Node) -> None:
         if node.executor is not None:
-            self._nodes_by_executor.setdefault(node.executor, []).append(node)
-            self._taken.setdefault(node.executor, []).append(Room(node.cores, len(node.gpus), node.slots.needed))
+            tenants = self._tenants[node.executor]
+            tenants.nodes.append(node)
+            tenants.take(node.cores, len(node.gpus), node.slots.needed)
 
-    def plan(self, executor: Executor, shape: Shape) -> None:
-        """Keeps a place for a node that is to come."""
-        self._taken.setdefault(executor.id, []).append(self.node_size(executor, shape))
+    def plan(self, executor: Executor, group: NodeGroup) -> Room:
+        """Keeps a place for a node that is to come, and returns its size."""
+        size = self.node_size(executor, group)
+        self._tenants[executor.id].take(size.cores, size.gpus, size.slots)
+        return size
 
     def nodes_on(self, executor: Executor) -> list[Node]:
-        return self._nodes_by_executor.get(executor.id, [])
+        return self._tenants.get(executor.id, _NO_TENANTS).nodes
 
-    def node_size(self, executor: Executor, shape: Shape) -> Room:
-        return node_size(shape, self.allocation, self._room_of(executor, shape))
+    def node_size(self, executor: Executor, group: NodeGroup) -> Room:
+        case = (group.name, executor.cores, len(executor.gpus))
+        if case not in self._sizes:
+            self._sizes[case] = node_size(group.shape, self.allocation, self._room_of(executor, group))
+        return self._sizes[case]
 
-    def free_places(self, executor: Executor, shape: Shape) -> int:
-        excluded = executor.id in self._exclusions.evacuated or self._exclusions.bars(executor.host)
-        if excluded or executor.decommissioning or executor.profile != shape.executor:
+    def free_places(self, executor: Executor, group: NodeGroup) -> int:
+        if self._exclusions.bars(executor) or executor.decommissioning or executor.profile != group.shape.executor:
             return 0
-        free = self._room_of(executor, shape)
-        for taken in self._taken.get(executor.id, ()):
-            free = free.without(taken)
-        return free.times_that_fit(self.node_size(executor, shape))
+        taken = self._tenants.get(executor.id, _NO_TENANTS)
+        case = (group.name, executor.cores, len(executor.gpus), taken.cores, taken.gpus, taken.slots)
+        if case not in self._places:
+            free = self._room_of(executor, group).without(Room(taken.cores, taken.gpus, taken.slots))
+            self._places[case] = free.times_that_fit(self.node_size(executor, group))
+        return self._places[case]
 
-    def best_places(self, shape: Shape, now: float) -> Iterator[Executor]:
+    def best_places(self, group: NodeGroup, failed_hosts: Container[str]) -> Iterator[Executor]:
         """Yields an executor for each free place, best first: spread out, and away from recent trouble."""
-        on_host = Counter(node.host for nodes in self._nodes_by_executor.values() for node in nodes)
+        on_host = Counter(node.host for tenants in self._tenants.values() for node in tenants.nodes)
         queue = []
         for order, executor in enumerate(self.allocation.executors.values()):
-            taken = len(self._taken.get(executor.id, ()))
-            avoided = self._exclusions.avoided.get(executor.id, 0) > now
-            has_failed = executor.host in self._exclusions.failing
-            for added in range(self.free_places(executor, shape)):
-                queue.append((avoided, has_failed, taken + added, on_host[executor.host], order, executor))
-                on_host[executor.host] += 1
+            for added in range(self.free_places(executor, group)):
+                neighbours = on_host.get(executor.host, 0)
+                avoided = executor.id in self._exclusions.avoided
+                tenants = self._tenants.get(executor.id, _NO_TENANTS).count + added
+                queue.append((avoided, executor.host in failed_hosts, tenants, neighbours, order, executor))
+                on_host[executor.host] = neighbours + 1
         heapq.heapify(queue)
         while queue:
             yield heapq.heappop(queue)[-1]
 
-    def _room_of(self, executor: Executor, shape: Shape) -> Room:
-        return executor_room(shape, self.allocation, executor.cores, len(executor.gpus))
+    def _room_of(self, executor: Executor, group: NodeGroup) -> Room:
+        return executor_room(group.shape, self.allocation, executor.cores, len(executor.gpus))
 
 
 def can_grow(allocation: Allocation, shape: Shape) -> bool:
@@ -146,7 +179,7 @@ def has_room(fleet: Fleet, group: NodeGroup) -> bool:
     if can_grow(fleet.allocation, group.shape):
         return True
     capacity = Capacity(fleet)
-    return any(capacity.free_places(executor, group.shape) for executor in fleet.allocation.executors.values())
+    return any(capacity.free_places(executor, group) for executor in fleet.allocation.executors.values())
 
 
 def has_free_task_slot(fleet: Fleet) -> bool:
@@ -162,3 +195,27 @@ def has_free_task_slot(fleet: Fleet) -> bool:
             taken = Room(node.cores, 0, 0) if shape.uses_profile else Room(0, 0, node.slots.needed)
             free[node.executor] = free[node.executor].without(taken)
     return any(room.cores >= allocation.task_cpus and room.slots > 0 for room in free.values())
+
+
+def missing_nodes(fleet: Fleet, settings: Settings) -> Counter[str]:
+    """Returns how many nodes to add to each group: up to the wanted count, and one more for a hot switch."""
+    missing: Counter[str] = Counter()
+    if fleet.paused or not fleet.may_launch(settings):
+        return missing
+    if fleet.losses.awaits_replacement and "reschedule" not in settings.recovery:
+        return missing
+    present = [node for node in fleet.nodes.values() if node.on_executor and not _leaves_on_notice(node)]
+    staying = [node for node in present if node.rank is not None or node.state not in DEPARTING]
+    switching = fleet.switching
+    for group in fleet.groups.values():
+        target = group.wanted
+        if switching is not None and switching.group == group.name and not switching.is_head:
+            target += 1
+        allowed = group.max_nodes + 1 - group.count(present)
+        missing[group.name] = min(target - group.count(staying), allowed)
+    return +missing
+
+
+def _leaves_on_notice(node: Node) -> bool:
+    """Such a node does not count towards MAX, so that all successors can start while it drains."""
+    return node.departure is not None and node.departure.is_notice and node.rank is None and node.state in DEPARTING

@@ -1,17 +1,26 @@
-"""What clients and the service can tell the cluster. A command changes the facts, and the next pass acts on them."""
+"""What clients and the service can tell the cluster. A command changes the facts, and the next pass acts on them.
+
+A new request that steers the cluster, such as `readmit`, takes three files:
+
+1. wire/messages/client.py: its class, and its place in `Steering`;
+2. this file: its case in `steer`, which mypy insists on, and what it does;
+3. the client's method that sends it.
+"""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
+from ...wire.calls import refuse
 from ...wire.errors import ClusterError, ConfigError
 from ...wire.events import EventKind
-from ...wire.parsers import Range, suggestion
+from ...wire.messages import client as api
+from ...wire.parsers import Range
+from ...wire.settings import parse_live_values, parse_value
 from ...wire.specs import DEFAULT_GROUP
 from ...wire.states import ClusterState, NodeState
 from ...wire.views import Hold, describe_end
-from . import advice as do
-from . import capacity, client_nodes, group_sizes, holds, host_records, placement, saves
-from .actions import apply_action
+from . import capacity, clients, drain, hosts, sizing
 from .node import Departure, DepartureKind, Node, rank_order
 from .store import ClusterStore
 
@@ -32,9 +41,30 @@ class Commands:
 
     # Steering.
 
+    def steer(self, request: api.Steering) -> str | None:
+        """Returns the request's result."""
+        match request:
+            case api.Scale():
+                self.scale(parse_value("num_ray_nodes", (request.min_nodes, request.max_nodes)), request.group)
+            case api.Replace():
+                return self.replace(request.rank, request.force)
+            case api.Isolate():
+                self.isolate(request.host, request.force)
+            case api.Readmit():
+                self.readmit(request.host)
+            case api.Pause():
+                self.pause()
+            case api.Resume():
+                self.resume()
+            case api.ChangeSettings():
+                self.change_settings(parse_live_values(request.values))
+            case _:
+                refuse(request)
+        return None
+
     def scale(self, nodes: Range, group: str = DEFAULT_GROUP) -> None:
         self._begin()
-        group_sizes.scale(self._store, group, nodes)
+        sizing.scale(self._store, group, nodes)
         self._reset_backoff()
 
     def replace(self, rank: int, force: bool) -> str:
@@ -45,21 +75,21 @@ class Commands:
         node = self._node_with(rank)
         if node.is_head and not force:
             raise ClusterError(f"Rank {rank} is the head. Replacing it ends all tasks and actors: pass force=True.")
-        if fleet.paused or not placement.may_launch(fleet, settings):
+        if fleet.paused or not fleet.may_launch(settings):
             raise ClusterError(f"The cluster is {fleet.state}, and launches nothing. Call resume() first.")
         must_go_first = node.is_head or not capacity.has_room(fleet, fleet.groups[node.group])
         if must_go_first and "reschedule" not in settings.recovery:
             raise ClusterError("That node would have to go first, and the recovery setting does not allow reschedule.")
         if node.departure is None or node.departure.is_optional:
             departure = Departure("replace() was called", DepartureKind.REQUESTED)
-            apply_action(self._store, do.PlanDeparture(node, departure))
+            drain.plan_departure(self._store, node, departure)
         return node.id
 
     def isolate(self, host: str, force: bool) -> None:
         self._begin()
-        name = self._find_host(host)
+        name = hosts.find(self._fleet, host)
         head = self._fleet.head
-        moves_head = head is not None and head.executor is not None and head.host == name
+        moves_head = head is not None and head.on_executor and head.host == name
         if moves_head and not force:
             raise ClusterError(f"The head runs on {name}. Moving it ends all tasks and actors: pass force=True.")
         self._fleet.exclusions.isolated.add(name)
@@ -67,10 +97,11 @@ class Commands:
 
     def readmit(self, host: str) -> None:
         self._begin()
-        name = self._find_host(host)
+        name = hosts.find(self._fleet, host)
         exclusions = self._fleet.exclusions
         exclusions.isolated.discard(name)
-        exclusions.failing.pop(name, None)
+        exclusions.barred.pop(name, None)
+        hosts.records(self._fleet).pop(name, None)
         for executor in self._fleet.allocation.executors.values():
             if executor.host == name:
                 exclusions.evacuated.pop(executor.id, None)
@@ -85,14 +116,11 @@ class Commands:
         self._begin()
         self._fleet.paused = False
         self._fleet.bootstrap_failures.reset()
-        for host, record in self._fleet.exclusions.failing.items():
-            record.lost_a_node = False  # each gets another try before it is judged
-            if record.is_barred:
-                host_records.retry(self._store, host, "resume() was called")
+        hosts.try_all_again(self._store, "resume() was called")
         self._fleet.gcs.busy_at = self._store.now
         self._reset_backoff()
 
-    def change_settings(self, values: dict[str, Any]) -> None:
+    def change_settings(self, values: Mapping[str, Any]) -> None:
         """Takes parsed values of settings that may change while the cluster runs."""
         self._begin()
         if not values:
@@ -119,45 +147,27 @@ class Commands:
                 return node
         raise ConfigError(f"No node has rank {rank!r}. The ranks are {sorted(map(rank_order, members))}.")
 
-    def _find_host(self, name_or_address: str) -> str:
-        fleet = self._fleet
-        host_names = self._store.host_names
-        host_names.apply_news()
-        hosts = [executor.host for executor in fleet.allocation.executors.values()]
-        hosts += fleet.exclusions.hosts_out_of_use()
-        known = {host.lower(): host for host in hosts}
-        for node in fleet.nodes.values():
-            if node.executor is None:
-                continue
-            known[node.host.lower()] = node.host
-            if node.agent.info:
-                known[node.agent.info.ip.lower()] = node.host
-        key = host_names.name_of(str(name_or_address).strip()).lower()
-        if key not in known:
-            raise ConfigError(f"No executor runs on a host {name_or_address!r}.{suggestion(key, known)}")
-        return known[key]
-
     # What clients do for the cluster.
 
     def add_client_node(self, host: str, pid: int) -> str:
         """Returns the id under which the client is to start its agent."""
         self._begin()
-        return client_nodes.add(self._store, host, pid)
+        return clients.add_node(self._store, host, pid)
 
     def remove_client_node(self, node_id: str) -> None:
-        client_nodes.remove(self._store, node_id)
+        clients.remove_node(self._store, node_id)
 
     def set_hold(self, hold: Hold) -> None:
         """Sets a hold, or replaces the one of that name. A cluster that is ending takes no new one."""
         if hold.name not in self._fleet.holds:
             self._begin()
-        holds.set_hold(self._store, hold)
+        clients.set_hold(self._store, hold)
 
     def release_hold(self, name: str) -> None:
-        holds.release_hold(self._store, name)
+        clients.release_hold(self._store, name)
 
     def finish_save(self, save_id: int) -> None:
-        saves.finish_save(self._store, save_id)
+        clients.finish_save(self._store, save_id)
 
     def report_raylet_failure(self, generation: int, error: str) -> None:
         """Fails the driver's node, if a client cannot connect to its current raylet."""
@@ -184,7 +194,7 @@ class Commands:
         """Tells every agent to stop. A node with no agent to confirm that is STOPPED at once."""
         for node in self._fleet.all_nodes():
             self._store.retire(node, "the cluster stops")
-            never_spawned = node.agent.info is None and (node.run.failure is not None or node.role == "client")
+            never_spawned = node.agent.info is None and (node.run.failure is not None or node.is_client)
             if never_spawned or node.agent.link_closed_at is not None:
                 self._store.move(node, NodeState.STOPPED)
 

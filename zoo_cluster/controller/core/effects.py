@@ -3,18 +3,19 @@
 What comes of an effect returns to the core as an observation.
 """
 
-from dataclasses import dataclass
-
 from ...wire.allocation import Shape
 from ...wire.events import EventKind
+from ...wire.immutable import immutable
 from ...wire.messages.agent import GcsRequest, SetDesiredState, StopAgent
 from ...wire.messages.client import Notice
 from ...wire.specs import NodeSpec
 from ...wire.views import NodeView
 
 
-@dataclass(frozen=True)
+@immutable
 class LogEvent:
+    """Record an event. The service adds the time, and takes the secrets out."""
+
     kind: EventKind
     message: str
     node: NodeView | None = None
@@ -22,21 +23,21 @@ class LogEvent:
     host: str | None = None  # of an event that has no node
 
 
-@dataclass(frozen=True)
+@immutable
 class KeepFailureLogs:
     """Keep a failed node's last output, before a new start of Ray replaces it."""
 
     node: NodeView
 
 
-@dataclass(frozen=True)
+@immutable
 class ForgetNode:
     """The node has left the fleet, as STOPPED or LOST."""
 
     node: NodeView
 
 
-@dataclass(frozen=True)
+@immutable
 class SendToAgent:
     """Without a link nothing is lost: the core sends it again when the agent says hello."""
 
@@ -44,7 +45,7 @@ class SendToAgent:
     message: SetDesiredState | StopAgent
 
 
-@dataclass(frozen=True)
+@immutable
 class CallAgent:
     """Its result or its error goes to `Observations.call_ended`, always and within a deadline."""
 
@@ -53,7 +54,7 @@ class CallAgent:
     request: GcsRequest
 
 
-@dataclass(frozen=True)
+@immutable
 class ProbeAgent:
     """Connect to the agent's host, and tell `Observations.probe_ended`."""
 
@@ -62,21 +63,23 @@ class ProbeAgent:
     port: int
 
 
-@dataclass(frozen=True)
+@immutable
 class RequestTasks:
+    """Ask Spark for tasks. Each makes an offer, or ends up in `Observations.tasks_ended`."""
+
     tasks: dict[str, str | None]  # request id to executor; None is for anywhere
     group: str
     shape: Shape
 
 
-@dataclass(frozen=True)
+@immutable
 class CancelTasks:
     """Take back the tasks that still wait for a slot."""
 
     but: frozenset[str]  # the request ids that are still wanted
 
 
-@dataclass(frozen=True)
+@immutable
 class AssignTask:
     """Tell a task that has made an offer to start an agent."""
 
@@ -84,22 +87,38 @@ class AssignTask:
     node: NodeSpec
 
 
-@dataclass(frozen=True)
+@immutable
 class ReleaseTask:
     """Close a task's link, so that it ends. The core has already forgotten it, and is not told again."""
 
     request_id: str
 
 
-@dataclass(frozen=True)
+@immutable
 class StartDriverAgent:
+    """Start an agent on the driver's host, and tell `Observations.driver_agent_spawned`."""
+
     node: NodeSpec
 
 
-@dataclass(frozen=True)
+@immutable
 class NotifyClients:
+    """Send a notice to the clients that have subscribed."""
+
     notice: Notice
     client_node_id: str | None = None  # of a notice about a raylet: whose it is, if not the driver's
+
+
+@immutable
+class RequestSave:
+    """Have clients call on_save. The service adds the status, which the core knows only in part."""
+
+    save_id: int
+
+
+@immutable
+class AnnounceMembership:
+    """Tell clients that the membership has settled, with the status."""
 
 
 Effect = (
@@ -115,4 +134,6 @@ Effect = (
     | ReleaseTask
     | StartDriverAgent
     | NotifyClients
+    | RequestSave
+    | AnnounceMembership
 )

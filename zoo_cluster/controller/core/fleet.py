@@ -1,23 +1,29 @@
-"""The facts that the controller keeps. Only its core writes them, and the policies read them.
+"""The facts that the controller keeps of its cluster. Policies read them, and only actions and observations write.
 
-Times are seconds on the controller's clock.
+What several topics write is declared here. What one topic keeps is declared in that topic's file, and is reached
+through `Fleet.topic`. Times are seconds on the core's clock.
 """
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TypeVar, cast
 
 from ...wire.allocation import Allocation, Executor, Shape
 from ...wire.groups import GroupSettings
-from ...wire.reports import Demand, GcsState, RayNodeState
+from ...wire.immutable import immutable
+from ...wire.reports import GcsState, RayNodeState
+from ...wire.settings import Settings
 from ...wire.snapshot import Membership
 from ...wire.specs import DEFAULT_GROUP
-from ...wire.states import ClusterState
-from ...wire.views import Hold, HoldKind, NodeView, RayletAddress
-from .host_facts import HostRecord
-from .node import SERVING, Departure, Node, SaveState
+from ...wire.states import ClusterState, NodeState
+from ...wire.views import Hold, HoldKind
+from .node import COMING, SERVING, AnnouncedRaylet, ClientNode, Node, SaveState
 
 ENDING = (ClusterState.STOPPING, ClusterState.STOPPED, ClusterState.FAILED)
+UNSETTLED = (*COMING, NodeState.SUSPECT)
+TopicState = TypeVar("TopicState")
 
 
 @dataclass
@@ -34,10 +40,10 @@ class NodeGroup:
     shape: Shape = field(default_factory=Shape)
 
     def count(self, nodes: Iterable[Node]) -> int:
-        return sum(node.group == self.name for node in nodes)
+        return [node.group for node in nodes].count(self.name)
 
 
-@dataclass(frozen=True)
+@immutable
 class Offer:
     """A Spark task has started, and asks what to do."""
 
@@ -47,8 +53,10 @@ class Offer:
     group: str | None = None  # that it was launched for; None: it is a plain task, which was not asked for
 
 
-@dataclass(frozen=True)
+@immutable
 class TaskRequest:
+    """A Spark task that was asked for, and has not been answered yet."""
+
     group: str
     executor: str | None  # None is for anywhere
 
@@ -72,16 +80,12 @@ class Exclusions:
 
     avoided: dict[str, float] = field(default_factory=dict)  # executor to the time until which others go first
     evacuated: dict[str, float] = field(default_factory=dict)  # executor to the time until which it gets no node
+    barred: dict[str, float] = field(default_factory=dict)  # host that keeps failing to the time of its next try
     isolated: set[str] = field(default_factory=set)  # hosts, by the user
-    failing: dict[str, HostRecord] = field(default_factory=dict)  # by host
 
-    def bars(self, host: str) -> bool:
-        """Returns whether the host gets no new node now."""
-        return host in self.isolated or (host in self.failing and self.failing[host].is_barred)
-
-    def hosts_out_of_use(self) -> set[str]:
-        """Returns the hosts that the user has isolated, and those that are set aside."""
-        return self.isolated | {host for host, record in self.failing.items() if record.is_set_aside}
+    def bars(self, executor: Executor) -> bool:
+        """Returns whether the executor gets no new node now."""
+        return executor.id in self.evacuated or executor.host in self.isolated or executor.host in self.barred
 
 
 @dataclass
@@ -110,10 +114,11 @@ class Losses:
     """The trouble that the cluster has not yet recovered from."""
 
     first_cause: str | None = None
+    first_node_id: str | None = None  # the node that `first_cause` speaks of
     last_at: float | None = None  # set while a lost node is neither replaced nor written off
     size_before: Counter[str] = field(default_factory=Counter)  # by group
     below_min_since: float | None = None
-    unexplained: dict[str, NodeView] = field(default_factory=dict)  # by executor: a lost node, until Spark says why
+    timeouts_rest: bool = False  # during a pause, and while a node makes room for its successor
 
     @property
     def awaits_replacement(self) -> bool:
@@ -145,121 +150,40 @@ class Orphan:
     last_error: str | None = None
 
 
-@dataclass
-class LostHosts:
-    """The addresses of nodes that were declared lost, and that Ray has marked dead."""
+class GcsPhase(Enum):
+    """How far the GCS can be relied on. Only gcs.py changes it."""
 
-    dead_since: dict[str, float] = field(default_factory=dict)
-    announced: list[str] = field(default_factory=list)  # those that agents are told of: no other node is there
-
-
-@dataclass(frozen=True)
-class StandingRequest:
-    """What request_resources() last asked for."""
-
-    bundles: list[Demand]
-    jobs: frozenset[tuple[str, bool]]  # those that could have asked: the id, and whether only detached actors are left
-    has_lapsed: bool = False
-
-
-@dataclass(frozen=True)
-class NodeKind:
-    """Nodes that agree in this offer Ray the same."""
-
-    host: str
-    is_head: bool
-    cores: int
-    group: str
-
-
-@dataclass
-class GcsOutage:
-    """The GCS is started again from its store, while the other raylets run on."""
-
-    since: float
-    address: str
-    attempts: int = 0
-    back_at: float | None = None  # set while a new GCS warms up
+    STEADY = auto()
+    DOWN = auto()  # it is being started again, while the raylets run on
+    WARMING_UP = auto()  # it listens, but knows of no load yet
 
 
 @dataclass
 class GcsView:
     """What the GCS last said."""
 
+    phase: GcsPhase = GcsPhase.STEADY
+    kept_address: str | None = None  # while it is not steady
     state: GcsState | None = None
+    fresh_until: float = 0  # after that, `state` is too old to scale by
     seen_at: float = 0
     busy_at: float = 0  # when the cluster last had work
     blindness: str | None = None  # what to tell the user, while every poll fails
     orphans: dict[str, Orphan] = field(default_factory=dict)  # by Ray's id, until Ray marks them dead
-    request: StandingRequest | None = None
-    known_nodes: dict[NodeKind, RayNodeState] = field(default_factory=dict)  # with those that are being replaced
-    last_seen: dict[str, RayNodeState] = field(default_factory=dict)  # a node of each group that has ever had one
-    outage: GcsOutage | None = None
-    restarted_at: float | None = None  # when a GCS last came back
-    rebuilds: int = 0  # counts the heads that were lost with their state
-    request_is_lost: bool = False  # a new GCS has not been told of `request` yet
+
+    @property
+    def is_steady(self) -> bool:
+        return self.phase is GcsPhase.STEADY
 
     @property
     def is_down(self) -> bool:
-        return self.outage is not None and self.outage.back_at is None
-
-    @property
-    def requested(self) -> list[Demand]:
-        """The bundles that the cluster should have room for."""
-        if self.request is None or self.request.has_lapsed:
-            return []
-        return self.request.bundles
+        return self.phase is GcsPhase.DOWN
 
     def of(self, node: Node) -> RayNodeState | None:
         ray = node.ray
         if self.state is None or ray is None:
             return None
         return self.state.nodes.get(ray.node_id)
-
-
-@dataclass
-class DriverRaylet:
-    """The raylet that clients were last told to connect to."""
-
-    address: RayletAddress | None = None  # None once they were told that it is lost
-    epoch: int = 0
-    generation: int = 0
-
-    def is_on(self, node: Node) -> bool:
-        """Returns whether it is the current start of Ray on this node."""
-        return self.address is not None and self.address.node_id == node.id and self.epoch == node.run.epoch
-
-    def announce(self, node: Node) -> RayletAddress:
-        """Takes the node's current start of Ray for the next generation."""
-        assert node.ray and node.agent.info
-        self.generation += 1
-        self.epoch = node.run.epoch
-        self.address = RayletAddress(
-            node_id=node.id,
-            generation=self.generation,
-            gcs_address=node.ray.gcs_address,
-            ip=node.agent.info.ip,
-            temp_dir=f"{node.agent.info.node_dir}/ray",
-            ray_node_id=node.ray.node_id,
-        )
-        return self.address
-
-
-@dataclass(slots=True, eq=False)
-class ClientNode(Node):
-    """A node without CPUs that an attached client has started on its own host."""
-
-    client_pid: int = 0
-    raylet: DriverRaylet = field(default_factory=DriverRaylet)
-    joined_after_rebuilds: int = 0  # tells which head it has joined
-
-    @property
-    def role(self) -> str:
-        return "client"
-
-    @property
-    def label(self) -> str:
-        return f"the node of a client on {self.host} (pid {self.client_pid})"
 
 
 @dataclass
@@ -270,14 +194,6 @@ class ActiveHold:
     set_at: float
     node_ids: frozenset[str]
     raylet_lost_at: float | None = None
-
-
-@dataclass(frozen=True)
-class RunningSave:
-    """A call of on_save that is awaited."""
-
-    deadline: float
-    departures: tuple[Departure, ...]  # none: it is the last one, before the cluster fails
 
 
 @dataclass
@@ -294,7 +210,7 @@ class Ending:
 
 @dataclass
 class Fleet:
-    """All that the controller knows of its cluster."""
+    """All that the controller knows of its cluster. Methods that return nodes go over all of them."""
 
     state: ClusterState = ClusterState.STARTING
     reason: str = ""
@@ -310,17 +226,25 @@ class Fleet:
     driver: Node | None = None
     switching: Node | None = None  # the one node whose departure is under way
 
+    report_interval_s: float = 1.0  # as every agent was told
+    lost_hosts: list[str] = field(default_factory=list)  # likewise
+
     launches: Launches = field(default_factory=Launches)
     exclusions: Exclusions = field(default_factory=Exclusions)
     bootstrap_failures: BootstrapFailures = field(default_factory=BootstrapFailures)
     losses: Losses = field(default_factory=Losses)
-    lost_hosts: LostHosts = field(default_factory=LostHosts)
     membership: MembershipState = field(default_factory=MembershipState)
     gcs: GcsView = field(default_factory=GcsView)
-    raylet: DriverRaylet = field(default_factory=DriverRaylet)
+    raylet: AnnouncedRaylet = field(default_factory=AnnouncedRaylet)  # that of the driver's node
     holds: dict[str, ActiveHold] = field(default_factory=dict)
-    saves: dict[int, RunningSave] = field(default_factory=dict)
     ending: Ending = field(default_factory=Ending)
+    _topics: dict[type, object] = field(default_factory=dict)
+
+    def topic(self, kind: type[TopicState]) -> TopicState:
+        """Returns the state that one topic keeps, empty at first. This file cannot name it: the topics import it."""
+        if kind not in self._topics:
+            self._topics[kind] = kind()
+        return cast(TopicState, self._topics[kind])
 
     @property
     def default_group(self) -> NodeGroup:
@@ -342,9 +266,41 @@ class Fleet:
     def wanted(self) -> int:
         return sum(group.wanted for group in self.groups.values())
 
+    @property
+    def gcs_address(self) -> str | None:
+        if self.head and self.head.ray:
+            return self.head.ray.gcs_address
+        return self.gcs.kept_address
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether a client can connect to Ray."""
+        if self.driver is None or self.gcs.is_down:
+            return False
+        return self.driver.state is NodeState.RUNNING and self.raylet.is_on(self.driver)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a client can submit work, and that work sees the current membership."""
+        return self.is_usable and self.membership.is_published
+
+    def is_settled(self) -> bool:
+        """Returns whether the cluster is usable, and no node is on its way or in doubt."""
+        if self.losses.awaits_replacement or self.head is None or not self.gcs.is_steady or not self.is_usable:
+            return False
+        return {node.state for node in self.nodes.values()}.isdisjoint(UNSETTLED)
+
+    def may_launch(self, settings: Settings) -> bool:
+        """Returns False for a PROTECTED cluster."""
+        return self.bootstrap_failures.in_a_row < settings.protected_failure_count
+
     def all_nodes(self) -> list[Node]:
         """Returns the cluster's own nodes, and those of its clients."""
         return [*self.nodes.values(), *self.client_nodes.values()]
+
+    def managed_nodes(self) -> list[Node]:
+        """Returns the nodes to start and repair. A pause spares clients' nodes, so that one can attach and look."""
+        return list(self.client_nodes.values()) if self.paused else self.all_nodes()
 
     def find_node(self, node_id: str) -> Node | None:
         return self.nodes.get(node_id) or self.client_nodes.get(node_id)
@@ -354,7 +310,7 @@ class Fleet:
         return [node for node in self.nodes.values() if node.rank is not None]
 
     def serving(self) -> list[Node]:
-        return [node for node in self.members() if node.state in SERVING]
+        return [node for node in self.nodes.values() if node.rank is not None and node.state in SERVING]
 
     def below_min(self, nodes: list[Node]) -> list[NodeGroup]:
         """Returns the groups that have fewer than their MIN among these nodes."""

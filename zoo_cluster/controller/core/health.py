@@ -1,16 +1,23 @@
-"""What is wrong with a node, if anything."""
+"""What is wrong with a node, if anything. recovery.py decides what to do about it.
 
-from dataclasses import dataclass
+An agent's own loop sends a report or a heartbeat every second or two. TCP's keep-alive could not replace that,
+because the kernel also answers for an agent that hangs.
+"""
+
 from enum import Enum, auto
 
+from ...wire.immutable import immutable
 from ...wire.reports import GCS
 from ...wire.settings import Settings
 from ...wire.states import NodeState
-from . import gcs_restart
 from .fleet import Fleet
 from .node import Node
+from .store import Clock, ClusterStore
 
-MAX_SILENCE_S = 4.0  # agents report every second or two
+LARGE_CLUSTER_NODES = 100
+REPORT_INTERVAL_S = 1.0
+LARGE_CLUSTER_REPORT_INTERVAL_S = 2.0
+MAX_SILENCE_S = 4.0
 RECONNECT_TIMEOUT_S = 1.0  # a living agent calls back at once when its link is closed
 MAX_FROZEN_S = 5.0
 MAX_FROZEN_GCS_S = 0.5  # stopped in two reports; its restart costs no work
@@ -19,6 +26,8 @@ HELLO_TIMEOUT_S = 10.0  # and then for the agent to call
 
 
 class FaultKind(Enum):
+    """What is broken, which tells what can mend it."""
+
     SILENT = auto()  # the link may come back
     LOST = auto()  # the agent will not
     RAY = auto()  # the agent lives, but Ray is broken
@@ -26,54 +35,74 @@ class FaultKind(Enum):
     BOOTSTRAP = auto()  # Ray never came up
 
 
-@dataclass(frozen=True)
+@immutable
 class Fault:
     kind: FaultKind
     reason: str
 
 
-def diagnose(node: Node, fleet: Fleet, settings: Settings, now: float) -> Fault | None:
+def pace_reports(store: ClusterStore) -> None:
+    """Has the agents of a cluster that is large now report less often, if their lease leaves time for that."""
+    fleet = store.fleet
+    may_slow_down = len(fleet.nodes) > LARGE_CLUSTER_NODES and store.settings.lease_ttl >= MAX_SILENCE_S
+    interval_s = LARGE_CLUSTER_REPORT_INTERVAL_S if may_slow_down else REPORT_INTERVAL_S
+    if interval_s != fleet.report_interval_s:
+        fleet.report_interval_s = interval_s
+        store.tell_all_agents()
+
+
+def first_silence_at(fleet: Fleet, settings: Settings, now: float) -> float:
+    """Returns when the first agent will count as silent or lost, if none is heard again."""
+    heard_at = min([node.agent.heard_at for node in fleet.all_nodes()], default=now)
+    return heard_at + min(MAX_SILENCE_S, settings.lease_ttl)
+
+
+def diagnose(node: Node, fleet: Fleet, settings: Settings, clock: Clock) -> Fault | None:
     """Returns the node's gravest fault."""
+    run = node.run
     if node.agent.exit_reason:
         return Fault(FaultKind.LOST, node.agent.executor_loss or node.agent.exit_reason)
-    if node.run.failure:
-        kind = FaultKind.RAY if node.ray else FaultKind.BOOTSTRAP
-        return Fault(kind, node.run.failure)
-    link_fault = _diagnose_link(node, fleet, settings, now)
-    if link_fault:
+    if run.failure:
+        return Fault(FaultKind.RAY if node.ray else FaultKind.BOOTSTRAP, run.failure)
+    if link_fault := _diagnose_link(node, fleet, settings, clock):
         return link_fault
-    if node.state is NodeState.STARTING and now - node.since > settings.start_timeout:
+    if node.state is NodeState.STARTING and clock.has_reached(node.since + settings.start_timeout):
         return Fault(FaultKind.BOOTSTRAP, f"Ray did not start within start_timeout ({settings.start_timeout:g} s)")
-    if node.run.gcs_failure:
-        return Fault(FaultKind.GCS, node.run.gcs_failure)
+    if node.is_head and run.gcs_failure:
+        return Fault(FaultKind.GCS, run.gcs_failure)
     if node.state is NodeState.RUNNING and settings.health_checks:
-        return _diagnose_ray(node, fleet, settings, now)
+        return _diagnose_ray(node, fleet, settings, clock)
     return None
 
 
-def cause_of_death(node: Node, fleet: Fleet, settings: Settings, now: float) -> str | None:
+def cause_of_death(node: Node, fleet: Fleet, settings: Settings, clock: Clock) -> str | None:
     """Returns why the node's Ray or its agent is dead for certain. One that only hangs may be under a debugger."""
     if node.run.failure:
         return node.run.failure
     if node.agent.exit_reason:
         return node.agent.exit_reason
-    link_fault = _diagnose_link(node, fleet, settings, now)
+    link_fault = _diagnose_link(node, fleet, settings, clock)
     if link_fault and link_fault.kind is FaultKind.LOST:
         return link_fault.reason
     return node.run.gcs_failure
 
 
-def _diagnose_link(node: Node, fleet: Fleet, settings: Settings, now: float) -> Fault | None:
+def can_restart_gcs(head: Node, settings: Settings) -> bool:
+    """Returns whether the GCS has a store, and the settings allow a restart."""
+    is_stored = head.ray is not None and head.ray.gcs_is_stored
+    return is_stored and "restart" in settings.recovery and settings.max_restarts > 0
+
+
+def _diagnose_link(node: Node, fleet: Fleet, settings: Settings, clock: Clock) -> Fault | None:
     agent = node.agent
     if node.state is NodeState.LAUNCHING:
-        spawn_is_late = now - node.since > min(SPAWN_TIMEOUT_S, settings.start_timeout)
-        hello_is_late = agent.spawned_at is not None and now - agent.spawned_at > HELLO_TIMEOUT_S
-        if spawn_is_late or hello_is_late:
-            return Fault(FaultKind.LOST, "its agent never called the driver")
-        return None
-    if agent.link_closed_at is not None and now - agent.link_closed_at > RECONNECT_TIMEOUT_S:
+        deadline = node.since + min(SPAWN_TIMEOUT_S, settings.start_timeout)
+        if agent.spawned_at is not None:
+            deadline = min(deadline, agent.spawned_at + HELLO_TIMEOUT_S)
+        return Fault(FaultKind.LOST, "its agent never called the driver") if clock.has_reached(deadline) else None
+    if agent.link_closed_at is not None and clock.has_reached(agent.link_closed_at + RECONNECT_TIMEOUT_S):
         return Fault(FaultKind.LOST, agent.executor_loss or "its agent ended")
-    silence_s = now - agent.heard_at
+    silence_s = clock.now - agent.heard_at  # `first_silence_at` brings the pass for this
     if silence_s > settings.lease_ttl:
         return Fault(FaultKind.LOST, f"its agent was silent for the whole lease of {settings.lease_ttl:g} s")
     if silence_s <= MAX_SILENCE_S:
@@ -83,11 +112,11 @@ def _diagnose_link(node: Node, fleet: Fleet, settings: Settings, now: float) -> 
     return Fault(FaultKind.SILENT, "its agent is silent")
 
 
-def _diagnose_ray(node: Node, fleet: Fleet, settings: Settings, now: float) -> Fault | None:
+def _diagnose_ray(node: Node, fleet: Fleet, settings: Settings, clock: Clock) -> Fault | None:
     if _is_dead_to_ray(node, fleet):
         return Fault(FaultKind.RAY, "Ray has marked it dead")
     usage = node.run.report.usage
-    if usage and usage.frozen_daemon == GCS and gcs_restart.is_possible(node, settings):
+    if usage and usage.frozen_daemon == GCS and can_restart_gcs(node, settings):
         if usage.frozen_s > MAX_FROZEN_GCS_S and not node.run.awaits_gcs:
             return Fault(FaultKind.GCS, "its GCS hangs")
     elif usage and usage.frozen_s > MAX_FROZEN_S:
@@ -96,7 +125,7 @@ def _diagnose_ray(node: Node, fleet: Fleet, settings: Settings, now: float) -> F
     if health.failures_in_a_row < settings.health_failures:
         return None
     up_since = node.run.up_since
-    if up_since is not None and now - up_since >= settings.health_grace:
+    if up_since is not None and clock.has_reached(up_since + settings.health_grace):
         return Fault(FaultKind.RAY, f"health_check keeps failing: {health.error}")
     return None
 

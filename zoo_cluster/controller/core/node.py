@@ -1,5 +1,6 @@
-"""The facts that the controller keeps of one node. Times are seconds on the controller's clock."""
+"""The facts that the controller keeps of one node. Times are seconds on the core's clock."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -7,11 +8,12 @@ from ...wire.allocation import Executor
 from ...wire.reports import AgentInfo, NodeReport, RayInfo
 from ...wire.specs import DEFAULT_GROUP, DrainMode
 from ...wire.states import NodeState
-from ...wire.views import NodeView
+from ...wire.views import NodeView, RayletAddress
 
+COMING = (NodeState.LAUNCHING, NodeState.WAITING, NodeState.STARTING, NodeState.RESTARTING)
 SERVING = (NodeState.RUNNING, NodeState.SUSPECT)
 DEPARTING = (NodeState.DRAINING, NodeState.STOPPING)
-ISOLATED = "its host is isolated"
+LOAD_SAMPLES = 10
 
 
 class SaveState(Enum):
@@ -24,8 +26,11 @@ class SaveState(Enum):
 
 
 class DepartureKind(Enum):
+    """How hard a node is pressed to leave."""
+
     NOTICE = auto()  # Spark will take its executor away, so it does not wait for its turn
     REQUIRED = auto()  # the node goes, with or without a successor
+    ISOLATED = auto()  # the same, unless its host is readmitted first
     REQUESTED = auto()  # by replace(): it stays if no successor can start
     OPTIONAL = auto()  # it goes only once a successor has come up
 
@@ -119,17 +124,18 @@ class DrainState:
 class Activity:
     """How busy a node has been."""
 
-    load: list[list[float]] = field(default_factory=list)  # [wall time, busy cores]
+    load: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=LOAD_SAMPLES))  # wall time, cores
+    used_memory: int = 0
     held_at: float = 0  # when a WORK hold last named it
 
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """One Ray node, from its launch to its end."""
+    """One Ray node, from its launch to its end. Only `ClusterStore.move` changes its state."""
 
     id: str
     host: str
-    executor: str | None  # None on the driver
+    executor: str | None  # None on the driver's host, and on a client's
     cores: int
     since: float  # when it entered its state
     agent: AgentState
@@ -152,14 +158,24 @@ class Node:
         return self.run.report.ray
 
     @property
+    def on_executor(self) -> bool:
+        return self.executor is not None
+
+    @property
+    def is_client(self) -> bool:
+        return isinstance(self, ClientNode)
+
+    @property
     def role(self) -> str:
         if self.is_head:
             return "head"
-        return "driver" if self.executor is None else "worker"
+        if self.on_executor:
+            return "worker"
+        return "client" if self.is_client else "driver"
 
     @property
     def label(self) -> str:
-        if self.executor is None:
+        if not self.on_executor:
             return f"the driver's node on {self.host}"
         if self.last_rank is None:
             return f"a new node on {self.host}"
@@ -184,8 +200,49 @@ class Node:
             epoch=self.run.epoch,
             agent=self.agent.info,
             ray=self.ray,
-            is_client=self.role == "client",
+            is_client=self.is_client,
         )
+
+
+@dataclass
+class AnnouncedRaylet:
+    """The raylet that clients were last told to connect to."""
+
+    client_node_id: str | None = None  # whose news this is. None: of all clients that use the driver's node
+    address: RayletAddress | None = None  # None once they were told that it is lost
+    epoch: int = 0
+    generation: int = 0
+
+    def is_on(self, node: Node) -> bool:
+        """Returns whether it is the current start of Ray on this node."""
+        return self.address is not None and self.address.node_id == node.id and self.epoch == node.run.epoch
+
+    def announce(self, node: Node) -> RayletAddress:
+        """Takes the node's current start of Ray for the next generation."""
+        assert node.ray and node.agent.info
+        self.generation += 1
+        self.epoch = node.run.epoch
+        self.address = RayletAddress(
+            node_id=node.id,
+            generation=self.generation,
+            gcs_address=node.ray.gcs_address,
+            ip=node.agent.info.ip,
+            temp_dir=f"{node.agent.info.node_dir}/ray",
+            ray_node_id=node.ray.node_id,
+        )
+        return self.address
+
+
+@dataclass(slots=True, eq=False)
+class ClientNode(Node):
+    """A node without CPUs that an attached client has started on its own host."""
+
+    client_pid: int = 0
+    raylet: AnnouncedRaylet = field(default_factory=AnnouncedRaylet)
+
+    @property
+    def label(self) -> str:
+        return f"the node of a client on {self.host} (pid {self.client_pid})"
 
 
 def rank_order(node: Node) -> int:

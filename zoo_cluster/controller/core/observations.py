@@ -1,23 +1,24 @@
-"""Turns what agents, Spark and Ray tell the controller into facts. The next pass decides what follows from them."""
+"""Turns what agents, Spark and Ray tell the controller into facts. The next pass decides what follows from them.
+
+Whatever a policy could act on must ask for that pass, because none comes by itself.
+"""
 
 from dataclasses import replace
-from typing import Any
 
 from ...wire.allocation import Allocation, Executor
 from ...wire.events import EventKind
-from ...wire.messages.agent import AgentEvent, AgentHello
+from ...wire.messages.agent import AgentEvent, AgentHello, Heartbeat
 from ...wire.messages.client import WorkerKilled
 from ...wire.messages.task import TaskOffer
 from ...wire.reports import NodeReport
 from ...wire.states import ClusterState, NodeState
-from . import executor_losses, host_records, hosts, placement
+from . import health, hosts, recovery
 from .effects import CallAgent, ProbeAgent
 from .fleet import Offer
-from .gcs_calls import GcsCalls
+from .gcs import GcsCalls
 from .node import Node
 from .store import ClusterStore
 
-LOAD_SAMPLES = 10
 MIN_LOAD_INTERVAL_S = 0.5
 
 
@@ -32,11 +33,11 @@ class Observations:
     # Spark and its tasks.
 
     def allocation_changed(self, allocation: Allocation) -> None:
-        self._store.host_names.set_allocation(allocation)
+        hosts.set_allocation(self._fleet, allocation)
         self._store.request_pass()
 
     def task_offered(self, offer: TaskOffer) -> None:
-        self._store.host_names.learn(offer.executor_id, offer.host)
+        hosts.learn_name(self._fleet, offer.executor_id, offer.host)
         gpus = tuple(offer.gpus)
         profile = self._fleet.groups[offer.group].shape.executor if offer.group else None
         executor = Executor(offer.executor_id, offer.host, offer.cores or 1, gpus, profile=profile)
@@ -45,7 +46,7 @@ class Observations:
 
     def executor_lost(self, executor_id: str, reason: str) -> None:
         if not self._fleet.is_ending:
-            executor_losses.explain(self._store, executor_id, reason)
+            recovery.explain_executor_loss(self._store, executor_id, reason)
 
     def agent_spawned(self, request_id: str, error: str | None) -> None:
         node = self._fleet.launches.assigned.get(request_id)
@@ -66,7 +67,7 @@ class Observations:
         node.agent.spawned_at = self._store.now
         if error:
             node.run.failure = error
-            self._store.request_pass()
+        self._store.request_pass()
 
     def task_left(self, request_id: str) -> None:
         """The task's link has closed."""
@@ -89,7 +90,7 @@ class Observations:
         if is_starting and (host is None or not hosts.can_start_without(self._fleet, host)):
             self._store.end(f"A node cannot start: {error}", failed=True)
         else:
-            host_records.count_failed_start(self._store, error, host)
+            hosts.count_failed_start(self._store, error, host)
 
     # Agents.
 
@@ -103,12 +104,15 @@ class Observations:
             return False
         node.agent.info = hello.info
         node.agent.link_closed_at = None
+        store.request_pass()
         if node.id in self._fleet.nodes:
             self._take_advice(node, hello.info.advice)
-        if node.state is NodeState.LAUNCHING:
+        is_new = node.state is NodeState.LAUNCHING
+        if is_new:
             store.move(node, NodeState.WAITING)
         self._take_report(node, hello.report)
-        store.send_desired_state(node)
+        if not is_new:  # a new agent waits without being told
+            store.send_desired_state(node)
 
         # Ray needs links both ways, and would only hang without them.
         on_this_host = node is self._fleet.driver or self._fleet.allocation.local
@@ -133,17 +137,35 @@ class Observations:
             node.run.failure = error
         self._store.request_pass()
 
+    def agent_beat(self, node_id: str, beat: Heartbeat, wall_time: float) -> None:
+        """This is nearly all that an idle controller does, so it must stay cheap."""
+        node = self._fleet.find_node(node_id)
+        if node is None:
+            return
+        self._hear(node)
+        activity = node.activity
+        activity.used_memory = beat.used_memory
+        if not activity.load or wall_time - activity.load[-1][0] > MIN_LOAD_INTERVAL_S:
+            activity.load.append((wall_time, beat.load))
+
+    def _hear(self, node: Node) -> None:
+        now = self._store.now
+        if now - node.agent.heard_at >= health.MAX_SILENCE_S:  # it is back
+            self._store.request_pass()
+        node.agent.heard_at = now
+
     def agent_reported(self, node_id: str, report: NodeReport, wall_time: float) -> None:
         node = self._fleet.find_node(node_id)
         if node is None:
             return
         self._take_report(node, report)
-        if node.run.report is report and report.usage:
-            _add_load_sample(node, wall_time, report.usage.load)
+        if report.usage:
+            self.agent_beat(node_id, Heartbeat(report.usage.load, report.usage.used_memory), wall_time)
 
     def _take_report(self, node: Node, report: NodeReport) -> None:
+        """An agent does not repeat a report. One that is dropped here is of a start of Ray that no longer counts."""
         store = self._store
-        node.agent.heard_at = store.now
+        self._hear(node)
         if report.epoch != node.run.epoch or node.state is NodeState.RESTARTING:
             return
         earlier = node.run.report
@@ -155,25 +177,21 @@ class Observations:
             store.log(EventKind.WARNING, text, node)
         if report.ray and report.ray.object_store and node.agent.info:
             node.agent.info = replace(node.agent.info, object_store=report.ray.object_store)
-        if report.gcs != earlier.gcs or (report.usage and report.usage.frozen_daemon):
-            store.request_pass()
         if report.failure:
-            if node.run.failure is None:
-                store.request_pass()
             node.run.failure = report.failure
         elif node.state is NodeState.STARTING and report.ray:
             self._ray_came_up(node)
-        elif node.state is NodeState.SUSPECT or report.health.evacuate != earlier.health.evacuate:
+        if not store.has_news and _is_news(report, earlier):
             store.request_pass()
 
     def _ray_came_up(self, node: Node) -> None:
         store = self._store
         node.run.up_since = store.now
         store.move(node, NodeState.RUNNING)
-        if node.executor is None:
+        if not node.on_executor:
             return
-        host_records.note_success(store, node.host)
-        if placement.may_launch(self._fleet, store.settings):
+        hosts.note_success(store, node.host)
+        if self._fleet.may_launch(store.settings):
             self._fleet.bootstrap_failures.reset()
 
     def agent_event(self, node_id: str, event: AgentEvent) -> None:
@@ -198,17 +216,17 @@ class Observations:
         if node is None:
             return
         node.agent.link_closed_at = self._store.now
+        self._store.request_pass()
         if node.state is NodeState.STOPPING:
             self._store.move(node, NodeState.STOPPED)
 
-    def call_ended(self, call: CallAgent, result: Any, error: str | None) -> None:
+    def call_ended(self, call: CallAgent, result: object, error: str | None) -> None:
         """`result` is of the type that the request names."""
         self._gcs_calls.call_ended(call, result, error)
 
 
-def _add_load_sample(node: Node, wall_time: float, load: float) -> None:
-    samples = node.activity.load
-    if samples and wall_time - samples[-1][0] <= MIN_LOAD_INTERVAL_S:
-        return
-    samples.append([round(wall_time, 3), load])
-    del samples[:-LOAD_SAMPLES]
+def _is_news(report: NodeReport, earlier: NodeReport) -> bool:
+    """A busy node's processes come and go all the time, and no policy looks at them unless a daemon hangs."""
+    if any(usage and usage.frozen_daemon for usage in (report.usage, earlier.usage)):
+        return True
+    return replace(report, usage=earlier.usage) != earlier

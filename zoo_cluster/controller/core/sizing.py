@@ -1,22 +1,117 @@
-"""Fits the cluster to the Spark application."""
+"""Each group's shape, and its MIN and MAX: from the settings, from the Spark application's size, and by scale().
+
+`fit` and `virtual_memory_shortfall` need no cluster, so the user's process also calls them to check settings early.
+"""
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
+from ...node.memory import ADVICE_STEP_MIB
 from ...wire.allocation import Allocation, ExecutorProfile, Shape
-from ...wire.errors import DoesNotFit
+from ...wire.errors import ClusterError, DoesNotFit
+from ...wire.events import EventKind
 from ...wire.groups import GroupSettings
+from ...wire.immutable import immutable
 from ...wire.parsers import Range
-from ...wire.settings import Settings
-from ...wire.specs import DEFAULT_GROUP
+from ...wire.settings import Settings, check_head_has_a_node
+from ...wire.specs import DEFAULT_GROUP, Container
+from ...wire.states import ClusterState
+from ...wire.units import GIB, MIB
+from ...wire.views import no_such_group
 from . import capacity
+from .fleet import Fleet
+from .store import ClusterStore
+
+# Address space that is reserved, and mostly never used. YARN's check of virtual memory counts it all the same.
+JVM_BESIDE_HEAP = 3 * GIB
+HEAD = 6 * GIB
+PER_WORKER = 3 * GIB
 
 
-class GroupSize(NamedTuple):
+@immutable
+class GroupSize:
+    """How large a group's nodes are, and how many there may be."""
+
     shape: Shape
     nodes: Range
+
+
+def fit_to_application(store: ClusterStore) -> None:
+    """Sizes the groups once Spark has told enough. A cluster without num_ray_nodes then follows the executors."""
+    fleet = store.fleet
+    if not fleet.is_sized:
+        _size_groups(store)
+    if fleet.default_group.follows_executors:
+        _follow_executors(fleet)
+
+
+def _size_groups(store: ClusterStore) -> None:
+    fleet = store.fleet
+    settings = store.settings
+    try:
+        sizes = fit(fleet.allocation, settings)
+    except DoesNotFit as error:
+        fleet.ending.does_not_fit = True
+        store.end(str(error), failed=True)
+        return
+    if sizes is None:
+        return
+    fleet.is_sized = True
+    for name, size in sizes.items():
+        nodes = size.nodes
+        group = fleet.groups[name]
+        group.shape = size.shape
+        group.min_nodes = nodes.low
+        group.max_nodes = nodes.high
+        group.max_at_start = nodes.high
+        group.wanted = nodes.low if settings.autoscale else nodes.high
+    can_follow = not fleet.allocation.dynamic and not fleet.allocation.is_partial
+    fleet.default_group.follows_executors = settings.num_ray_nodes is None and can_follow
+
+
+def _follow_executors(fleet: Fleet) -> None:
+    """Keeps one node per executor.
+
+    An executor and its replacement can both be there for a moment, as after a pod was deleted by force.
+    So MAX also falls again, but never below the size at the start, and it evicts no node.
+    """
+    group = fleet.default_group
+    executors = sum(not executor.decommissioning for executor in fleet.allocation.executors.values())
+    if executors > group.max_nodes:
+        group.max_nodes = executors
+        group.wanted = executors
+        if fleet.state is ClusterState.STARTING:
+            group.min_nodes = executors
+    elif executors < group.max_nodes:
+        in_use = max(executors, group.count(fleet.members()), group.min_nodes, group.max_at_start)
+        group.max_nodes = min(group.max_nodes, in_use)
+        group.wanted = min(group.wanted, group.max_nodes)
+
+
+def scale(store: ClusterStore, name: str, nodes: Range) -> None:
+    """Sets a group's MIN and MAX. Raises if the application could never hold that."""
+    fleet = store.fleet
+    if not fleet.is_sized:
+        raise ClusterError("The cluster is still starting.")
+    if name not in fleet.groups:
+        raise no_such_group(name, fleet.groups)
+    check_head_has_a_node(store.settings, name, nodes)
+    sizes = {each.name: GroupSize(each.shape, Range(each.min_nodes, each.max_nodes)) for each in fleet.groups.values()}
+    group = fleet.groups[name]
+    check_fits(fleet.allocation, sizes | {name: GroupSize(group.shape, nodes)})
+    group.min_nodes = nodes.low
+    group.max_nodes = nodes.high
+    group.follows_executors = False
+    if store.settings.autoscale:
+        group.wanted = min(max(group.wanted, nodes.low), nodes.high)
+    else:
+        group.wanted = nodes.high
+    of_group = "" if name == DEFAULT_GROUP else f" of group {name}"
+    store.log(EventKind.SCALE, f"num_ray_nodes{of_group} is now {nodes}")
+
+
+# Cutting executors into nodes.
 
 
 def fit(allocation: Allocation, settings: Settings) -> dict[str, GroupSize] | None:
@@ -113,14 +208,17 @@ def _reserves_slots(allocation: Allocation, settings: Settings) -> bool:
     return allocation.dynamic or allocation.executor_gpus > 0
 
 
+# What can never fit.
+
+
 def check_fits(allocation: Allocation, sizes: Mapping[str, GroupSize]) -> None:
     """Raises DoesNotFit if the application can never hold MIN nodes of every group, or never one of some group."""
-    for name, (shape, nodes) in sizes.items():
+    for name, size in sizes.items():
         try:
-            if shape.executor:
-                _check_own_executors(allocation, shape.executor, nodes.low)
+            if size.shape.executor:
+                _check_own_executors(allocation, size.shape.executor, size.nodes.low)
             else:
-                _check_shared_executors(allocation, shape, nodes.low)
+                _check_shared_executors(allocation, size.shape, size.nodes.low)
         except DoesNotFit as error:
             raise DoesNotFit(f"Group {name} does not fit: {error}" if len(sizes) > 1 else str(error)) from None
     if len(sizes) > 1 and not allocation.dynamic:
@@ -186,7 +284,7 @@ def _check_together(allocation: Allocation, sizes: Mapping[str, GroupSize]) -> N
 def _place(free: list[capacity.Room], node: capacity.Room, count: int) -> bool:
     """Takes room for `count` nodes out of `free`. Returns whether there was enough."""
     while count:
-        free.sort(reverse=True)
+        free.sort(key=lambda room: (room.cores, room.gpus, room.slots), reverse=True)
         chosen = [index for index, room in enumerate(free) if room.times_that_fit(node)][:count]
         if not chosen:
             return False
@@ -202,4 +300,24 @@ def _no_room_beside_others(allocation: Allocation, group: str, node: capacity.Ro
         f"{allocation.executor_cores} cores and {allocation.executor_gpus} GPUs have no room for its nodes of "
         f"{node.cores} cores and {node.gpus} GPUs. Lower num_ray_nodes or ray_node_cpu_cores, there or at the top "
         "level, or turn on dynamic allocation, which gives each group executors of its own."
+    )
+
+
+def virtual_memory_shortfall(container: Container | None, ratio: float | None, cores: int) -> str | None:
+    """Returns a warning if YARN would kill a node with a worker for each core.
+
+    It is no error, because the NodeManagers may be set up otherwise than the driver's files say.
+    """
+    if container is None or ratio is None or ratio <= 1:
+        return None
+    beside_store = container.heap + JVM_BESIDE_HEAP + HEAD + cores * PER_WORKER
+    # The raylet and each worker map the object store, which is sized so that all those together fit the overhead.
+    needed_overhead = (beside_store - ratio * container.heap) / (ratio - 1) - container.pyspark_memory
+    if container.overhead >= needed_overhead:
+        return None
+    advised_mib = math.ceil(needed_overhead / (ADVICE_STEP_MIB * MIB)) * ADVICE_STEP_MIB
+    return (
+        f"YARN's virtual-memory check seems to be on, and kills an executor above {ratio * container.size / GIB:.1f} "
+        f"GiB of address space. Ray reserves more than that. Set {container.overhead_setting} to at least "
+        f"{advised_mib}m, or ask for yarn.nodemanager.vmem-check-enabled=false."
     )

@@ -1,45 +1,90 @@
-"""The fleet with its clock, and the only code that changes a state. Like all of the core, it does no I/O."""
+"""The fleet with its clock, and the only code that changes a state.
+
+A *policy* is a function of the fleet, the settings and the clock. It changes no fact, and returns *actions*: calls
+that are still to be made on the store. So a policy judges all nodes by one state of the fleet, and may loop over what
+its actions will change.
+"""
 
 import itertools
+import math
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Concatenate, ParamSpec
 
 from ...wire.events import EventKind
 from ...wire.messages.agent import SetDesiredState, StopAgent
 from ...wire.messages.client import ClusterStopping, NodeEnded, Notice
+from ...wire.reports import NodeReport
 from ...wire.settings import Settings
 from ...wire.specs import DesiredState, DrainMode, DriverShare
 from ...wire.states import CLUSTER_MOVES, NODE_MOVES, ClusterState, NodeState
 from ...wire.views import HoldKind
-from . import placement
 from .effects import Effect, ForgetNode, KeepFailureLogs, LogEvent, NotifyClients, ReleaseTask, SendToAgent
-from .fleet import ClientNode, Fleet, NodeGroup, Orphan
-from .host_names import HostNames
-from .node import SERVING, AgentState, Node
+from .fleet import Fleet, NodeGroup, Orphan
+from .node import SERVING, AgentState, ClientNode, Node
 
 RUNS_RAY = (*SERVING, NodeState.STARTING, NodeState.DRAINING)
 ENDED = (NodeState.STOPPED, NodeState.LOST)
-LARGE_CLUSTER_NODES = 100
-REPORT_INTERVAL_S = 1.0
-LARGE_CLUSTER_REPORT_INTERVAL_S = 2.0
-FIRST_BOOTSTRAP_BACKOFF_S = 0.25
+MAX_BACKOFF_S = 10.0
+MAX_DOUBLINGS = 10
+
+
+@dataclass(slots=True)
+class Clock:
+    """The core's time, and its alarm. No pass runs on a schedule: one runs after news, or when the alarm rings.
+
+    So a rule that comes true by the mere passing of time must ask `has_reached`. One that compares with `now` itself
+    is looked at again only when something else happens.
+    """
+
+    now: float = 0
+    alarm: float = math.inf
+
+    def has_reached(self, deadline: float) -> bool:
+        """If not, there will be a pass then."""
+        if self.now >= deadline:
+            return True
+        self.alarm = min(self.alarm, deadline)
+        return False
+
+
+Arguments = ParamSpec("Arguments")
+Action = Callable[["ClusterStore"], object]
+Policy = Callable[[Fleet, Settings, Clock], list[Action]]
+
+
+def do(
+    change: Callable[Concatenate["ClusterStore", Arguments], object], *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Action:
+    """Returns the action that calls `change` with the store and these arguments."""
+    return lambda store: change(store, *args, **kwargs)
+
+
+def backoff_s(failures: int, first_s: float, limit_s: float = MAX_BACKOFF_S) -> float:
+    """Returns a wait that doubles with each failure."""
+    return min(limit_s, first_s * 2.0 ** min(failures - 1, MAX_DOUBLINGS))
 
 
 class ClusterStore:
-    """Keeps the facts, and queues the effects that each change of them has."""
+    """Keeps the facts, and queues the effects that each change of them has. A change that the tables forbid raises."""
 
     def __init__(self, settings: Settings, driver_host: str, driver_share: DriverShare) -> None:
         self.settings = settings
         self.driver_host = driver_host
         self.driver_share = driver_share
         self.fleet = Fleet(groups={name: NodeGroup(name, group) for name, group in settings.node_groups().items()})
-        self.host_names = HostNames(self.fleet)
-        self.now = 0.0
-        self.pass_is_due = True  # something happened that should not wait for the next routine pass
+        self.clock = Clock()
+        self.has_news = True  # a fact has changed since the last pass began
         self.untold: list[str] = []  # what the drivers are yet to print
         self._told_once: set[str] = set()
         self._effects: list[Effect] = []
         self._id_prefix = os.urandom(3).hex()
         self._numbers = itertools.count()
+
+    @property
+    def now(self) -> float:
+        return self.clock.now
 
     def next_number(self) -> int:
         return next(self._numbers)
@@ -48,7 +93,7 @@ class ClusterStore:
         return f"{self._id_prefix}-{self.next_number()}"
 
     def request_pass(self) -> None:
-        self.pass_is_due = True
+        self.has_news = True
 
     # Effects.
 
@@ -95,19 +140,11 @@ class ClusterStore:
         self.notify(ClusterStopping(reason, failed))
 
     def blame(self, node: Node, reason: str) -> None:
-        """Notes the cause of the current trouble, unless an earlier one is known."""
+        """Notes the cause of the current trouble, unless an earlier one is known. A client's is not the cluster's."""
         losses = self.fleet.losses
-        if losses.first_cause is None:
+        if losses.first_cause is None and not node.is_client:
             losses.first_cause = f"{node.label}: {reason}"
-
-    def count_bootstrap_failure(self, cause: str, host: str | None, node: Node | None) -> None:
-        failures = self.fleet.bootstrap_failures
-        failures.in_a_row += 1
-        failures.last_cause = cause
-        failures.last_at = self.now
-        failures.last_was_driver = node is not None and node is self.fleet.driver
-        self.fleet.launches.not_before = self.now + placement.backoff_s(failures.in_a_row, FIRST_BOOTSTRAP_BACKOFF_S)
-        self.log(EventKind.BOOTSTRAP_FAILURE, cause, node, host)
+            losses.first_node_id = node.id
 
     # Nodes.
 
@@ -122,22 +159,22 @@ class ClusterStore:
             self.fleet.nodes[node.id] = node
         self._announce(node, "")
 
-    def move(self, node: Node, state: NodeState, reason: str = "") -> None:
+    def move(self, node: Node, state: NodeState, reason: str = "", *, keep_logs: bool = False) -> None:
+        """The last output of a node that has failed or is lost is always kept."""
         if state not in NODE_MOVES[node.state]:
             raise RuntimeError(f"{node.label} cannot go from {node.state} to {state}")
         node.state = state
         node.since = self.now
         self._announce(node, reason)
+        if keep_logs or node.run.failure or state is NodeState.LOST:
+            self.emit(KeepFailureLogs(node.view()))
         if state in ENDED:
             self._forget(node)
         self.request_pass()
 
     def _announce(self, node: Node, reason: str) -> None:
-        view = node.view()
         message = _state_message(node.label, node.state, reason)
-        self.emit(LogEvent(EventKind.NODE_STATE, message, view, node.state.value))
-        if node.run.failure or node.state is NodeState.LOST:
-            self.emit(KeepFailureLogs(view))
+        self.emit(LogEvent(EventKind.NODE_STATE, message, node.view(), node.state.value))
 
     def _forget(self, node: Node) -> None:
         fleet = self.fleet
@@ -161,6 +198,19 @@ class ClusterStore:
         self.fleet.head = node
         node.is_head = True
 
+    def start_ray(self, node: Node) -> None:
+        """Begins the node's next epoch."""
+        head = self.fleet.head
+        run = node.run
+        run.epoch += 1
+        run.report = NodeReport()
+        run.gcs_address = head.ray.gcs_address if head and head.ray else None
+        run.resumes_gcs = node is head and not self.fleet.gcs.is_steady
+        run.gcs_attempt = 0
+        node.drain.mode = None
+        self.move(node, NodeState.STARTING)
+        self.send_desired_state(node)
+
     def retire(self, node: Node, reason: str, *, unreachable: bool = False) -> None:
         """Ends a node. One whose agent can still answer is STOPPING until that has cleaned up."""
         fleet = self.fleet
@@ -182,13 +232,13 @@ class ClusterStore:
             fleet.switching = None
 
     def send_desired_state(self, node: Node) -> None:
+        """Sends an agent all that is wanted of it, so that a lost or repeated message does no harm."""
         if node.state is NodeState.STOPPING:
             self.emit(SendToAgent(node.id, StopAgent()))
             return
         # A client's process may crash if its raylet goes before it has left Ray.
-        raylet_in_use = node.executor is None and self.fleet.is_held(node, HoldKind.RAYLET)
+        raylet_in_use = not node.on_executor and self.fleet.is_held(node, HoldKind.RAYLET)
         drains = node.state is NodeState.DRAINING and not node.drain.awaits_holds
-        is_large = self.fleet.max_nodes > LARGE_CLUSTER_NODES
         desired = DesiredState(
             epoch=node.run.epoch,
             run_ray=node.state in RUNS_RAY or raylet_in_use,
@@ -196,12 +246,16 @@ class ClusterStore:
             drain=node.drain.mode if drains else None,
             drain_attempt=node.drain.attempt,
             drain_time_left_s=self._drain_time_left_s(node) if drains else None,
-            report_interval_s=LARGE_CLUSTER_REPORT_INTERVAL_S if is_large else REPORT_INTERVAL_S,
+            report_interval_s=self.fleet.report_interval_s,
             resume_gcs=node.run.resumes_gcs,
             gcs_attempt=node.run.gcs_attempt,
-            lost_hosts=self.fleet.lost_hosts.announced,
+            lost_hosts=self.fleet.lost_hosts,
         )
         self.emit(SendToAgent(node.id, SetDesiredState(desired)))
+
+    def tell_all_agents(self) -> None:
+        for node in self.fleet.all_nodes():
+            self.send_desired_state(node)
 
     def _drain_time_left_s(self, node: Node) -> float | None:
         if node.drain.mode is not DrainMode.FORCE:

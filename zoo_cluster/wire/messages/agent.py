@@ -1,6 +1,10 @@
-"""Between an agent and the controller."""
+"""Between an agent and the controller.
 
-from dataclasses import field
+Both sides send whole states, never changes: the controller a DesiredState, and the agent a NodeReport. Each is sent
+when it changes, and again on every new link, so nothing depends on a message that a broken link has swallowed.
+"""
+
+from dataclasses import field, replace
 
 from ..calls import Call, Reply, Request
 from ..codec import Message
@@ -32,8 +36,40 @@ class StartStep:
 
 @immutable
 class AgentReport(Message):
+    """The node's report has changed."""
+
     report: NodeReport
     start_steps: list[StartStep] = field(default_factory=list)
+
+
+@immutable
+class Heartbeat(Message):
+    """The agent's loop runs, and the last report still holds, but for the two figures that never stand still."""
+
+    load: float = 0
+    used_memory: int = 0
+
+
+class Reporter:
+    """Chooses between a report and a heartbeat, for one agent. All that it returns must be sent."""
+
+    def __init__(self) -> None:
+        self._known: NodeReport | None = None
+
+    def hello(self, node_id: str, info: AgentInfo, report: NodeReport) -> AgentHello:
+        self._known = _without_figures(report)
+        return AgentHello(node_id, info, report)
+
+    def update(self, report: NodeReport, start_steps: list[StartStep]) -> AgentReport | Heartbeat:
+        earlier = self._known
+        self._known = _without_figures(report)
+        if start_steps or self._known != earlier:
+            return AgentReport(report, start_steps)
+        return Heartbeat(report.usage.load, report.usage.used_memory) if report.usage else Heartbeat()
+
+
+def _without_figures(report: NodeReport) -> NodeReport:
+    return replace(report, usage=report.usage and replace(report.usage, load=0, used_memory=0))
 
 
 @immutable
@@ -46,6 +82,8 @@ class LogTail(Message):
 
 @immutable
 class AgentEvent(Message):
+    """For the cluster's event log. The controller adds which node it is from."""
+
     kind: EventKind
     text: str
     tell_drivers: bool = False  # also print it, once however many nodes send it
@@ -58,19 +96,21 @@ class AgentLeaving(Message):
     reason: str
 
 
-FromAgent = AgentReport | LogTail | AgentEvent | AgentLeaving | Reply
+FromAgent = Heartbeat | AgentReport | LogTail | AgentEvent | AgentLeaving | Reply
 
 # From the controller.
 
 
 @immutable
 class SetDesiredState(Message):
+    """It replaces the last one."""
+
     desired: DesiredState
 
 
 @immutable
 class StopAgent(Message):
-    pass
+    """Remove the node, and then close the link."""
 
 
 @immutable
@@ -98,7 +138,7 @@ class ReadLogs(Request[LogChunk]):
 
 @immutable
 class PollGcs(Request[GcsState]):
-    pass
+    """Its answer lists every node, so a large cluster is polled less often."""
 
 
 @immutable
@@ -111,6 +151,8 @@ class PublishMembership(Request[None]):
 
 @immutable
 class EndRayNodes(Request[None]):
+    """Have the GCS mark these raylets dead. One that still lives then exits."""
+
     ray_node_ids: list[str]
 
 

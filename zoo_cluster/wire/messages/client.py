@@ -1,4 +1,7 @@
-"""Between a client and the controller: requests with their results, and the notices that a subscriber gets."""
+"""Between a client and the controller: requests with their results, and the notices that a subscriber gets.
+
+controller/core/commands.py says how to add a request.
+"""
 
 from dataclasses import field
 from typing import Any
@@ -23,7 +26,7 @@ class GetStatus(Request[Snapshot]):
 class GetProgress(Request[Progress]):
     """It is answered once the controller has acted on all that it knows."""
 
-    known: Progress | None = None  # if nothing has changed since this, the answer waits for the next pass
+    known: Progress | None = None  # if nothing has changed since this, the answer waits a moment for news
 
 
 @immutable
