@@ -5,7 +5,7 @@ import socket
 from dataclasses import dataclass, replace
 from functools import partial
 
-from zoo_cluster.wire import codec
+from zoo_cluster.wire import codec, network
 from zoo_cluster.wire.acceptor import Acceptor
 from zoo_cluster.wire.allocation import Allocation, Executor
 from zoo_cluster.wire.calls import Call, Reply
@@ -101,7 +101,7 @@ class Crowd:
         self._report(each)
 
     def _connect(self, greeting, on_message):
-        link = Connection(self.loop, Channel.connect(["127.0.0.1"], self._port, self._secret, 10))
+        link = Connection(self.loop, Channel(network.begin_connect("127.0.0.1", self._port), self._secret, caller=True))
         link.on_message = partial(on_message, link)
         link.send(greeting)
         return link

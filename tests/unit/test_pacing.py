@@ -34,20 +34,20 @@ def test_the_status_follows_the_figures_of_heartbeats_without_a_pass():
     assert not world.core.pass_is_due
 
 
-def test_polls_and_reports_follow_the_present_size_and_an_idle_pass_is_only_for_a_poll():
+def test_polls_and_reports_follow_the_present_size_and_an_idle_pass_only_follows_a_poll():
     world = running(500, num_ray_nodes=3, ray_node_cpu_cores=1)
 
     def pace():
         polls, passes = world.ray.polls, world.passes
         world.run(9)
         polls = world.ray.polls - polls
-        assert world.passes - passes <= 2 * polls  # one sends it, and one follows its answer
+        assert world.passes - passes <= polls
         return polls, {agent.report_interval_s for agent in world.agents.values()}
 
     assert pace() == (9, {1})
     world.command.scale(Range(500, 500))
     assert len(world.run(12).ranks()) == 500
-    assert pace() == (6, {2})
+    assert pace() == (5, {2})
     world.command.scale(Range(3, 3))
     world.run(8)
     assert pace() == (9, {1})

@@ -17,7 +17,7 @@ MAX_WAIT_S = 0.25
 MAX_CLOCK_STEP_S = 0.5  # more than any wait, so only a pause of this process reaches it
 PERIODIC_INTERVAL_S = 0.5
 REST_PER_PASS_SECOND = 4  # so that passes take a fifth of this thread's time, until the rest reaches its limit
-MAX_REST_S = 0.25
+MAX_REST_S = 0.5
 NAP_PER_NODE_S = 0.00005
 MAX_NAP_S = 0.05
 

@@ -23,7 +23,7 @@ MAX_FRAME = 16 * 2**20
 NONCE_BYTES = 16
 MAC_BYTES = 32
 LENGTH_BYTES = 4
-READ_BYTES = 2**18
+READ_BYTES = 120 * 2**10  # from 128 KiB on, malloc maps and unmaps pages for each read
 STRANGER_READ_BYTES = 2**10  # before the peer has proved itself
 
 

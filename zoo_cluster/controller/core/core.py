@@ -42,11 +42,14 @@ class Core:
 
     @property
     def next_alarm(self) -> float:
-        """The time up to which no pass can fall due without news."""
-        return min(self._store.clock.alarm, self._roll_call_at)
+        """The time up to which nothing can fall due without news."""
+        return min(self._store.clock.alarm, self._roll_call_at, self._gcs_calls.next_poll_at)
 
     def advance(self, seconds: float) -> None:
+        """This may queue effects."""
         self._store.clock.now += seconds
+        if self.now >= self._gcs_calls.next_poll_at:
+            self._gcs_calls.make_due_calls()
         if self.now >= self._roll_call_at:
             self._call_roll()
 

@@ -179,11 +179,13 @@ class GcsCalls:
         self._publish_not_before = 0.0
         self._polls_by_head = False
         self._polls_fail_since: float | None = None
+        self.next_poll_at = math.inf  # when to call `make_due_calls` again. Sending a poll needs no pass
 
     def make_due_calls(self) -> None:
         fleet = self._fleet
+        self.next_poll_at = math.inf
         driver = fleet.driver
-        if driver is None or driver.state is not NodeState.RUNNING or fleet.gcs.is_down:
+        if driver is None or driver.state is not NodeState.RUNNING or fleet.gcs.is_down or fleet.is_ending:
             return
         if self._should_publish():
             block_stores = [node.ray.block_store_address for node in fleet.nodes.values() if node.ray]
@@ -192,9 +194,9 @@ class GcsCalls:
         if self._under_way & {PollGcs, WithdrawRequest, RestoreRequest} or not fleet.gcs.is_steady:
             return
         interval_s = min(max(MIN_POLL_INTERVAL_S, POLL_INTERVAL_PER_NODE_S * len(fleet.nodes)), MAX_POLL_INTERVAL_S)
-        if not self._store.clock.has_reached(self._poll_began_at + interval_s):
-            return
-        if self._outage.request_is_lost:
+        if self._store.now < self._poll_began_at + interval_s:
+            self.next_poll_at = self._poll_began_at + interval_s
+        elif self._outage.request_is_lost:
             self._restoring_began_at = self._store.now
             self._call(driver, RestoreRequest(demand.requested(fleet)))
         else:

@@ -69,7 +69,9 @@ class Reporter:
 
 
 def _without_figures(report: NodeReport) -> NodeReport:
-    return replace(report, usage=report.usage and replace(report.usage, load=0, used_memory=0))
+    if report.usage is None:
+        return report
+    return replace(report, usage=replace(report.usage, load=0, used_memory=0))
 
 
 @immutable
