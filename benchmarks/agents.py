@@ -17,8 +17,8 @@ from zoo_cluster.wire.settings import Settings
 from zoo_cluster.wire.specs import ClusterSpec
 
 SECRET = "secret"
-IDLE_S = 6
-COUNTS = (250, 1000, 4000)
+IDLE_S = 12
+COUNTS = (250, 1000, 4000, 10_000)
 COLUMNS = [
     "Agents",
     "Start, s",

@@ -23,6 +23,7 @@ from zoo_cluster.wire.messages.agent import (
     AgentLeaving,
     AgentReport,
     FromAgent,
+    Heartbeat,
     LogTail,
     PollGcs,
     ReadLogs,
@@ -188,8 +189,10 @@ def test_an_agent_greets_and_reports_while_its_disk_stalls(start_agent, tmp_path
     (tmp_path / "stalled").touch()
     agent = start_agent()
     agent.peer.send(RUN)
+    agent.report_with(lambda report: report.epoch == 1)
     for _ in range(10):
-        assert agent.report_with(lambda report: report.epoch == 1).ray is None
+        agent.wait_for(Heartbeat)
+    assert not [message for message in agent.history if isinstance(message, AgentReport) and message.report.ray]
     (tmp_path / "stalled").unlink()
     assert agent.report_with(lambda report: report.ray).failure is None
 

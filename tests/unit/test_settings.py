@@ -2,10 +2,12 @@ import datetime
 import random
 import string
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 from zoo_cluster import ConfigError, RayContext
+from zoo_cluster.driver.cluster_spec import build_cluster_spec
 from zoo_cluster.driver.settings_sources import SettingsSources
 from zoo_cluster.utils import resource_to_bytes
 from zoo_cluster.wire import properties, settings
@@ -172,6 +174,14 @@ def test_only_a_file_needs_the_properties_library(monkeypatch, tmp_path):
     path.write_text("lease_ttl 5")
     with pytest.raises(ConfigError, match="pip install javaproperties"):
         RayContext(config=path)
+
+
+def test_a_setting_reaches_the_nodes_by_its_name_alone():
+    given = {"lease_ttl": 7, "temp_dir": "/x", "fast_start": False, "gcs_restart": True, "hook_timeout": 8}
+    given |= {"health_interval": 9, "port_range": (20000, 20999), "env": {"A": "b"}, "preload": ["json"]}
+    app = Mock(conf={}, configured_executors=2)
+    spec = build_cluster_spec(settings.merge(settings.from_arguments(given)), app, "2.61.0", None)
+    assert {name: getattr(spec, name) for name in given} == given
 
 
 def test_a_file_of_a_later_format_is_refused():
