@@ -148,7 +148,7 @@ def test_a_bad_line_keeps_its_number_after_continued_lines():
     ],
 )
 def test_a_line_reads_as_in_java(text, value):
-    assert list(properties.parse(text, "f")) == [properties.Entry(1, "key", value)]
+    assert list(properties.parse(text, "f")) == [properties.PropertyLine(1, "key", value)]
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_any_escaped_entry_reads_back():
         key, value = ("k" + "".join(chance.choices("ab =:#!\\\n\té😀", k=chance.randrange(8))) + "z" for _ in "kv")
         escape = lambda text: "".join({"\n": r"\n", "\t": r"\t"}.get(c, c if c.isalpha() else f"\\{c}") for c in text)  # noqa: E731
         text = f"{escape(key)}{chance.choice(['=', ' ', ' : '])}{escape(value)}"
-        assert list(properties.parse(text, "f")) == [properties.Entry(1, key, value)]
+        assert list(properties.parse(text, "f")) == [properties.PropertyLine(1, key, value)]
 
 
 def test_noise_gives_a_value_or_a_config_error():

@@ -10,7 +10,7 @@ from .immutable import immutable
 
 
 @immutable
-class Entry:
+class PropertyLine:
     """One property, and the line on which it starts."""
 
     line: int
@@ -28,7 +28,7 @@ def decode(data: bytes) -> str:
         return data.decode("cp1252", "replace")
 
 
-def parse(text: str, file_name: str) -> Iterator[Entry]:
+def parse(text: str, file_name: str) -> Iterator[PropertyLine]:
     """Yields the properties in their order, repeated keys included."""
     # Imported here, because an agent lacks it, and so may a driver that was shipped this package alone.
     try:
@@ -43,7 +43,7 @@ def parse(text: str, file_name: str) -> Iterator[Entry]:
     try:
         for element in javaproperties.parse(io.StringIO(text, newline=None)):
             if isinstance(element, javaproperties.KeyValue):
-                yield Entry(line, element.key, element.value.strip())  # Spark trims values too
+                yield PropertyLine(line, element.key, element.value.strip())  # Spark trims values too
             line += element.source.count("\n")
     except javaproperties.InvalidUEscapeError:
         raise ConfigError(
@@ -51,7 +51,7 @@ def parse(text: str, file_name: str) -> Iterator[Entry]:
         ) from None
 
 
-def check_characters(entry: Entry, where: str) -> None:
+def check_characters(entry: PropertyLine, where: str) -> None:
     """Refuses what cannot be seen. Java takes a pasted no-break space for a part of the key, and the value with it."""
     for character in entry.key:
         if not character.isprintable():

@@ -99,6 +99,7 @@ def release_hold(store: ClusterStore, name: str) -> None:
 
 
 def _after_release(store: ClusterStore, released: ActiveHold) -> None:
+    """A node that had to keep its old raylet for the hold may now end it."""
     fleet = store.fleet
     if released.hold.kind is HoldKind.WORK:
         _count_as_busy(store, released)
@@ -109,6 +110,7 @@ def _after_release(store: ClusterStore, released: ActiveHold) -> None:
 
 
 def ask_to_move_blocks(store: ClusterStore, node: Node) -> None:
+    """The client copies them, and then takes the node out of its hold."""
     store.notify(NodeDraining(node.view()))
 
 
@@ -156,6 +158,7 @@ def _follow_drivers_raylet(fleet: Fleet, settings: Settings, clock: Clock) -> li
 
 
 def _death_of_head_or_driver(fleet: Fleet, settings: Settings, clock: Clock) -> str | None:
+    """Either ends every Ray session on the driver's raylet."""
     for node in (fleet.head, fleet.driver):
         if node is None:
             continue
@@ -197,10 +200,9 @@ def add_node(store: ClusterStore, host: str, pid: int) -> str:
 
 def can_join(fleet: Fleet, settings: Settings, clock: Clock) -> bool:
     """Returns whether a client's node would find a cluster that can take its work."""
-    head = fleet.head
-    if head is None or head.state is not NodeState.RUNNING or not fleet.is_ready:
+    if fleet.head is None or not fleet.head_is_up or not fleet.is_ready:
         return False
-    return health.cause_of_death(head, fleet, settings, clock) is None
+    return health.cause_of_death(fleet.head, fleet, settings, clock) is None
 
 
 def remove_node(store: ClusterStore, node_id: str) -> None:

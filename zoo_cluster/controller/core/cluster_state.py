@@ -78,6 +78,7 @@ def cluster_state(fleet: Fleet, settings: Settings) -> tuple[ClusterState, str]:
 
 
 def _expects_to_reach_min(fleet: Fleet) -> bool:
+    """Tells RECOVERING from DEGRADED: whether the missing nodes are coming, or have room to come."""
     short_groups = fleet.below_min(fleet.members())
     if not short_groups:
         return True

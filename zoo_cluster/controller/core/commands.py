@@ -86,6 +86,7 @@ class Commands:
         return node.id
 
     def isolate(self, host: str, force: bool) -> None:
+        """The host gets no new node, and the next pass plans the departure of those that it has."""
         self._begin()
         name = hosts.find(self._fleet, host)
         head = self._fleet.head
@@ -96,6 +97,7 @@ class Commands:
         self._store.log(EventKind.HOST, f"{name} is isolated", host=name)
 
     def readmit(self, host: str) -> None:
+        """Also forgets the host's failures, and its evacuated executors."""
         self._begin()
         name = hosts.find(self._fleet, host)
         exclusions = self._fleet.exclusions
@@ -109,6 +111,7 @@ class Commands:
         self._store.log(EventKind.HOST, f"{name} is readmitted", host=name)
 
     def pause(self) -> None:
+        """Until `resume` nothing is repaired, launched or scaled, and no timeout of a loss runs."""
         self._begin()
         self._fleet.paused = True
 
@@ -188,6 +191,7 @@ class Commands:
     # The cluster's end, in the order of its steps.
 
     def stop(self, reason: str, failed: bool = False) -> None:
+        """Only begins the end: clients first get the time that their holds allow."""
         self._store.end(reason, failed=failed)
 
     def retire_nodes(self) -> None:

@@ -136,6 +136,7 @@ def _remember_nodes(fleet: Fleet, work: RayWork) -> None:
 
 
 def amount_of(name: str, resources: Resources) -> float:
+    """Also knows the resources that a node has without listing them."""
     if name.startswith(_IMPLICIT_RESOURCE_PREFIX):
         return resources.get(name, 1)
     if name.startswith(ACCELERATOR_PREFIX) and name not in resources:
@@ -161,6 +162,7 @@ def has_labels_for(work: Demand, node: RayNodeState) -> bool:
 
 
 def _satisfies(node: RayNodeState, selector: list[LabelConstraint]) -> bool:
+    """A label that is not known yet satisfies any rule."""
     known = [rule for rule in selector if node.labels.get(rule.key) != UNKNOWN]
     return all((node.labels.get(rule.key) in rule.values) != rule.negated for rule in known)
 
@@ -228,6 +230,7 @@ def _find_infeasible(fleet: Fleet, gcs: GcsState) -> dict[str, str]:
 
 
 def _is_in_placement_group(work: Demand) -> bool:
+    """Ray has rewritten such work to ask for the group's own resources."""
     return any(_GROUP_RESOURCE.fullmatch(name) for name in work.resources)
 
 
@@ -272,6 +275,7 @@ class _Limits:
         return "none has all of it"
 
     def obstacle_to(self, group: PendingPlacementGroup) -> str | None:
+        """Says why a placement group can never be placed. The checks are bounds, so an odd packing may pass them."""
         if group.has_fallback:
             return None
         for bundle in _merge_equal(group.bundles):
@@ -303,6 +307,7 @@ class _Limits:
 
 
 def _limit_of(fleet: Fleet, group: NodeGroup, living: list[RayNodeState]) -> _GroupLimit:
+    """A group may have more than MAX nodes for a moment, as during a switch."""
     known = list(fleet.topic(RayWork).known_nodes.get(group.name, {}).values())
     kinds = [*living, *known, *_expected_nodes(fleet, group, known)]
     if group.max_nodes and not kinds:

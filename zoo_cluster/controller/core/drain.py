@@ -59,6 +59,7 @@ def _reason_to_leave(node: Node, fleet: Fleet, settings: Settings, clock: Clock)
 
 
 def _change_of_plan(node: Node, due: Departure | None) -> Action | None:
+    """A node that never ran has no work to hand over, so it needs no successor first."""
     planned = node.departure
     if due is None:
         if planned and planned.kind in (DepartureKind.OPTIONAL, DepartureKind.ISOLATED):
@@ -113,6 +114,7 @@ def follow_notices(fleet: Fleet, settings: Settings, clock: Clock) -> list[Actio
 
 
 def _move_head(head: Node, reason: str) -> list[Action]:
+    """A GCS cannot move, so the head's departure rebuilds the cluster."""
     return [Remove(head, reason, fault=True), LoseHead(f"{head.label}: {reason}")]
 
 
@@ -146,6 +148,7 @@ def _use_leftover_spare(spare: Node, fleet: Fleet, settings: Settings) -> list[A
 
 
 def _begin_next_switch(fleet: Fleet) -> list[Action]:
+    """Waits until the last node has left, so that the cluster exceeds MAX by one node at most."""
     waiting = {node: node.departure for node in fleet.members() if node.departure and node.departure.save in SAVED}
     if not waiting or any(node.state in DEPARTING for node in fleet.nodes.values()):
         return []
@@ -161,6 +164,7 @@ def _begin_switch(store: ClusterStore, node: Node) -> None:
 
 
 def _without_successor(old: Node, departure: Departure, fleet: Fleet, settings: Settings, clock: Clock) -> list[Action]:
+    """Waits while a successor may come. Then the node stays if it may, or else goes first to make room."""
     overdue = clock.has_reached(departure.began_at + settings.reschedule_timeout)
     stay = [do(_cancel_departure, old)]
     if departure.is_optional:

@@ -273,6 +273,12 @@ class Fleet:
         return self.gcs.kept_address
 
     @property
+    def head_is_up(self) -> bool:
+        """Whether another raylet could join it now."""
+        head = self.head
+        return head is not None and head.state is NodeState.RUNNING and not head.run.failure and not self.gcs.is_down
+
+    @property
     def is_usable(self) -> bool:
         """Whether a client can connect to Ray."""
         if self.driver is None or self.gcs.is_down:

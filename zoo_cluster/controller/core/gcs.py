@@ -204,6 +204,7 @@ class GcsCalls:
             self._call((self._running_head() or driver) if self._polls_by_head else driver, PollGcs())
 
     def _should_publish(self) -> bool:
+        """Returns whether tasks would read an old membership, and a new one is worth sending now."""
         fleet = self._fleet
         if fleet.membership.is_published or PublishMembership in self._under_way:
             return False
@@ -261,6 +262,7 @@ class GcsCalls:
         return head if head and head.state is NodeState.RUNNING else None
 
     def _poll_failed(self, call: CallAgent, error: str) -> None:
+        """Passes the next poll to the other caller, and warns once both have failed for long."""
         store = self._store
         gcs = self._fleet.gcs
         if self._running_head() is None or self._has_gcs_changed_since(self._poll_began_at):

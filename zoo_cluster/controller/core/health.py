@@ -37,6 +37,8 @@ class FaultKind(Enum):
 
 @immutable
 class Fault:
+    """`reason` is for people, and follows the node's label."""
+
     kind: FaultKind
     reason: str
 
@@ -94,6 +96,7 @@ def can_restart_gcs(head: Node, settings: Settings) -> bool:
 
 
 def _diagnose_link(node: Node, fleet: Fleet, settings: Settings, clock: Clock) -> Fault | None:
+    """A closed link is news within a second. A silent one may be a brief cut, so it gets the whole lease."""
     agent = node.agent
     if node.state is NodeState.LAUNCHING:
         deadline = node.since + min(SPAWN_TIMEOUT_S, settings.start_timeout)
@@ -113,6 +116,7 @@ def _diagnose_link(node: Node, fleet: Fleet, settings: Settings, clock: Clock) -
 
 
 def _diagnose_ray(node: Node, fleet: Fleet, settings: Settings, clock: Clock) -> Fault | None:
+    """Finds what is wrong with a Ray whose processes all live."""
     if _is_dead_to_ray(node, fleet):
         return Fault(FaultKind.RAY, "Ray has marked it dead")
     usage = node.run.report.usage

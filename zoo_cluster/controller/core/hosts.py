@@ -71,6 +71,7 @@ def out_of_use(fleet: Fleet) -> set[str]:
 
 
 def set_allocation(fleet: Fleet, allocation: Allocation) -> None:
+    """Takes a new list from the launcher."""
     facts = fleet.topic(HostFacts)
     facts.from_spark = allocation
     _rename(fleet, facts)
@@ -269,6 +270,7 @@ def can_start_without(fleet: Fleet, bad_host: str | None = None) -> bool:
 
 
 def _can_reach_min(allocation: Allocation, group: NodeGroup, hosts: set[str]) -> bool:
+    """Counts places as if the executors were empty: the nodes that are there count towards MIN too."""
     if capacity.can_grow(allocation, group.shape):
         return True
     places = 0

@@ -37,6 +37,7 @@ class Observations:
         self._store.request_pass()
 
     def task_offered(self, offer: TaskOffer) -> None:
+        """The task waits for its answer, which the next pass gives to all offers at once."""
         hosts.learn_name(self._fleet, offer.executor_id, offer.host)
         gpus = tuple(offer.gpus)
         profile = self._fleet.groups[offer.group].shape.executor if offer.group else None
@@ -49,6 +50,7 @@ class Observations:
             recovery.explain_executor_loss(self._store, executor_id, reason)
 
     def agent_spawned(self, request_id: str, error: str | None) -> None:
+        """A task that holds no slot has done its job now."""
         node = self._fleet.launches.assigned.get(request_id)
         if node is None:
             return
@@ -128,6 +130,7 @@ class Observations:
             self._store.log(EventKind.WARNING, advice, node)
 
     def probe_ended(self, node_id: str, error: str | None) -> None:
+        """Ray is started on a node only after a probe that has succeeded."""
         node = self._fleet.find_node(node_id)
         if node is None or node.agent.reachable:
             return
@@ -206,12 +209,14 @@ class Observations:
             self._store.notify(WorkerKilled(message))
 
     def agent_leaving(self, node_id: str, reason: str) -> None:
+        """The agent ends by itself, as when its executor has gone."""
         node = self._fleet.find_node(node_id)
         if node is not None and node.state is not NodeState.STOPPING:
             node.agent.exit_reason = reason
             self._store.request_pass()
 
     def link_closed(self, node_id: str) -> None:
+        """For a node that is STOPPING this is the proof that nothing is left. Any other agent may call again."""
         node = self._fleet.find_node(node_id)
         if node is None:
             return

@@ -55,6 +55,7 @@ def launch(fleet: Fleet, settings: Settings, clock: Clock) -> list[Action]:
 
 
 def _tasks_for_empty_slots(fleet: Fleet, group: NodeGroup) -> TasksByExecutor:
+    """Spark cancels tasks, as at Ctrl-C, while their nodes live on. Those get their slots back first."""
     tasks: TasksByExecutor = Counter()
     for node in fleet.nodes.values():
         if node.slots.needed and node.lacks_slots and node.group == group.name:
@@ -63,6 +64,7 @@ def _tasks_for_empty_slots(fleet: Fleet, group: NodeGroup) -> TasksByExecutor:
 
 
 def _tasks_for_new_nodes(fleet: Fleet, group: NodeGroup, count: int, capacity: Capacity) -> TasksByExecutor:
+    """Directs tasks to executors with room. The rest go anywhere, which makes Spark ask for more executors."""
     tasks: TasksByExecutor = Counter()
     places = list(islice(capacity.best_places(group, hosts.records(fleet)), count))
     for executor in places:
@@ -104,6 +106,7 @@ def _withdraw_tasks(store: ClusterStore, group: NodeGroup) -> None:
 
 
 def answer_offers(store: ClusterStore) -> None:
+    """This also runs while paused, so that no task hangs on its slot without an answer."""
     if store.fleet.launches.offers:
         _OfferRound(store).answer_all()
         list_known_executors(store.fleet)
@@ -134,6 +137,7 @@ class _OfferRound:
         self._needed = missing_nodes(fleet, store.settings)
 
     def answer_all(self) -> None:
+        """A task of no use is ended. Launches then slow down, because Spark may send the next to the same place."""
         launches = self._fleet.launches
         surplus = 0
         for request_id, waiting in list(launches.offers.items()):
@@ -254,12 +258,14 @@ class _OfferRound:
 
 
 def _groups_that_can_use(offer: Offer, fleet: Fleet) -> list[NodeGroup]:
+    """A plain task can serve any group that needs no resource profile."""
     if offer.group is None:
         return [group for group in fleet.groups.values() if not group.shape.uses_profile]
     return [fleet.groups[offer.group]]
 
 
 def _spark_assigns_gpus(group: NodeGroup, fleet: Fleet) -> bool:
+    """If so, a node may use only the GPUs of its own task."""
     return group.shape.uses_profile and fleet.allocation.whole_gpus
 
 

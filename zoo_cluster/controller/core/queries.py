@@ -129,6 +129,7 @@ def _progress_of(group: NodeGroup, members: list[Node], healthy: list[Node]) -> 
 
 
 def _is_healthy(node: Node) -> bool:
+    """Stricter than the state, which follows a failure only with the next pass."""
     return node.state is NodeState.RUNNING and node.run.failure is None and node.agent.link_closed_at is None
 
 

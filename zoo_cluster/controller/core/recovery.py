@@ -104,12 +104,14 @@ def _allows(step: str, node: Node, settings: Settings) -> bool:
 
 
 def _start_needs(node: Node, fleet: Fleet) -> bool:
+    """Returns whether a cluster that is starting should fail with this node's error, instead of trying elsewhere."""
     if node.on_executor:
         return not hosts.can_start_without(fleet, node.host)
     return node is fleet.driver
 
 
 def _next_step_of_departing(node: Node, fault: Fault) -> list[Action]:
+    """A node that is leaving is not repaired. A raylet exits when it has drained, which looks like any failure."""
     if fault.kind is FaultKind.LOST:
         return [Remove(node, fault.reason, unreachable=True)]
     if node.state is NodeState.DRAINING and fault.kind is not FaultKind.SILENT:
@@ -118,6 +120,7 @@ def _next_step_of_departing(node: Node, fault: Fault) -> list[Action]:
 
 
 def _restart_or_remove(node: Node, reason: str, settings: Settings, now: float) -> Action:
+    """The first restart in a window comes at once, and the later ones with back-off."""
     recent = len(_recent_restarts(node, settings, now))
     if not _allows("restart", node, settings) or recent >= settings.max_restarts:
         return Remove(node, reason, fault=True)
@@ -247,6 +250,7 @@ def _await_sparks_reason(store: ClusterStore, node: Node) -> None:
 
 
 def explain_executor_loss(store: ClusterStore, executor_id: str, sparks_reason: str) -> None:
+    """Spark's reason, such as a kill for memory, says more than our own, so it replaces that as the first cause."""
     fleet = store.fleet
     reason = f"Spark lost its executor {executor_id}: {sparks_reason}"
     was_too_large = any(words in sparks_reason for words in _YARNS_WORDS_FOR_VIRTUAL_MEMORY)  # Spark gives only text
@@ -302,6 +306,7 @@ def give_up(fleet: Fleet, settings: Settings, clock: Clock) -> list[Action]:
 
 
 def _reason_not_to_start(fleet: Fleet, settings: Settings) -> str | None:
+    """A start fails early when it cannot succeed, so that the user sees the cause and not a timeout."""
     if not fleet.may_launch(settings):
         return fleet.bootstrap_failures.last_cause
     causes = [record.last_cause for record in hosts.records(fleet).values() if record.is_set_aside]

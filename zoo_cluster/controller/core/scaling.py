@@ -61,6 +61,7 @@ def scale(fleet: Fleet, settings: Settings, clock: Clock) -> list[Action]:
 
 
 def _surplus(members: list[Node], group: NodeGroup) -> list[Node]:
+    """Returns the last ranks of a group that has more than are wanted. The head never goes for that."""
     if group.count(members) <= group.wanted:
         return []
     staying = [node for node in _by_rank(members, group) if node.state is not NodeState.DRAINING]
@@ -95,6 +96,7 @@ class _Autoscaler:
         self._for_request, self._requested_nodes = self._nodes_for_request(supplies)
 
     def advise(self) -> list[Action]:
+        """A group either changes its wanted count or gives up idle nodes, so that each step sees the other's result."""
         changes: list[Action] = []
         unneeded: list[Node] = []
         for group in self._groups:
@@ -124,6 +126,7 @@ class _Autoscaler:
         return set(cheapest_first[:1])
 
     def _supply_of(self, group: NodeGroup) -> Supply:
+        """Nodes that are on their way count as room, so the work that they will take adds no further one."""
         room = group.max_nodes - group.count(self._in_ray)
         return Supply(group.name, new_node_of(self._fleet, group), room)
 
@@ -138,6 +141,7 @@ class _Autoscaler:
         return needs, {nodes[index] for index in needs.used}
 
     def _change_of_size(self, group: NodeGroup) -> Action | None:
+        """Work and request_resources() can share nodes, so the larger of their needs counts, and not the sum."""
         for_work = self._for_work.added[group.name]
         for_request = self._for_request.added[group.name]
         target = max(group.count(self._members), group.count(self._in_ray) + max(for_work, for_request))
@@ -152,6 +156,7 @@ class _Autoscaler:
         return None
 
     def _unneeded_nodes(self, group: NodeGroup) -> list[Node]:
+        """Returns idle nodes, last rank first. None goes while anything asks for more of its group."""
         for needs in (self._for_work, self._for_request):
             if needs.added[group.name] or group.name in needs.exhausted:
                 return []
@@ -161,6 +166,7 @@ class _Autoscaler:
 
 
 def _is_idle(node: Node, in_ray: RayNodeState, timeout_s: float, clock: Clock) -> bool:
+    """Ray's idle time knows nothing of holds, or of a drain that it has just refused."""
     return in_ray.idle_s >= timeout_s and clock.has_reached(max(node.since, node.activity.held_at) + timeout_s)
 
 
@@ -209,6 +215,8 @@ def _pack_request(
 
 
 def _largest_first(demands: Iterable[Demand]) -> list[Demand]:
+    """Small pieces fill the gaps that large ones leave, and not the other way round."""
+
     def size(demand: Demand) -> tuple[float, float]:
         return demand.resources.get("GPU", 0), demand.resources.get("CPU", 0)
 

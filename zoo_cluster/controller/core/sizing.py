@@ -171,6 +171,7 @@ def _nodes_per_executor(allocation: Allocation, nodes: Range) -> int:
 
 
 def _part_of_executor(allocation: Allocation, settings: Settings, group: GroupSettings, per_executor: int) -> Shape:
+    """Returns the shape of a group that shares the application's own executors."""
     reserves_slots = _reserves_slots(allocation, settings)
     has_gpus = allocation.executor_gpus > 0
     # Spark takes a profile for tasks alone neither in local mode nor under dynamic allocation.
@@ -185,6 +186,7 @@ def _part_of_executor(allocation: Allocation, settings: Settings, group: GroupSe
 
 
 def _whole_executor(allocation: Allocation, group: GroupSettings) -> Shape:
+    """Returns the shape of a group for whose nodes Spark starts executors of just their size."""
     cores = group.ray_node_cpu_cores or allocation.executor_cores or 1
     gpus = group.ray_node_gpus or 0
     profile = ExecutorProfile(cores, gpus, group.ray_node_memory)
@@ -201,6 +203,7 @@ def _with_gpus_from_spark(allocation: Allocation, group: GroupSettings, shape: S
 
 
 def _reserves_slots(allocation: Allocation, settings: Settings) -> bool:
+    """By default only where sharing would do harm: Spark takes idle executors away, and hands out GPUs twice."""
     if settings.slots != "auto":
         return settings.slots == "reserve"
     if allocation.local:

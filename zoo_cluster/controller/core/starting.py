@@ -104,10 +104,12 @@ def _candidates_for_head(fleet: Fleet, now: float) -> list[Node]:
 
 
 def _could_be_head(node: Node, now: float) -> bool:
+    """A head that is about to go, or may be gone, would cost a second rebuild."""
     return node.departure is None and now - node.agent.heard_at < health.MAX_SILENCE_S
 
 
 def _awaits_new_head(fleet: Fleet, settings: Settings, clock: Clock) -> bool:
+    """A new node is the better head: a promoted worker leaves its own rank to be filled."""
     lost_at = fleet.losses.last_at
     if lost_at is None or clock.has_reached(lost_at + HEAD_WAIT_S):
         return False
@@ -121,11 +123,8 @@ def _promote(store: ClusterStore, node: Node) -> None:
 
 def start_ray(fleet: Fleet, settings: Settings, clock: Clock) -> list[Action]:
     """Starts Ray wherever all that it needs is there."""
-    head = fleet.head
-    if head is None:
-        return []
-    head_is_up = head.state is NodeState.RUNNING and head.run.failure is None and not fleet.gcs.is_down
-    waiting = [node for node in fleet.managed_nodes() if node.state in STARTABLE and (head_is_up or node is head)]
+    head_is_up = fleet.head_is_up
+    waiting = [node for node in fleet.managed_nodes() if node.state in STARTABLE and (head_is_up or node.is_head)]
     return [do(ClusterStore.start_ray, node) for node in waiting if _can_start(node, fleet, settings, clock)]
 
 

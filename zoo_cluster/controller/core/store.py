@@ -101,6 +101,7 @@ class ClusterStore:
         self._effects.append(effect)
 
     def take_effects(self) -> list[Effect]:
+        """Returns them in the order in which they must be carried out."""
         effects = self._effects
         self._effects = []
         return effects
@@ -120,6 +121,7 @@ class ClusterStore:
     # The cluster.
 
     def move_cluster(self, state: ClusterState, reason: str = "") -> None:
+        """The reason is updated also when the state stays."""
         fleet = self.fleet
         fleet.reason = reason
         if state is fleet.state:
@@ -269,6 +271,7 @@ class ClusterStore:
         self.emit(ReleaseTask(request_id))
 
     def forget_task(self, request_id: str) -> None:
+        """The task has ended, or is told to. A slot that it held is missing from now on."""
         launches = self.fleet.launches
         if launches.offers.pop(request_id, None):
             launches.requests.pop(request_id, None)
