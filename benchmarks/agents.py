@@ -1,24 +1,23 @@
-"""The real controller with simulated tasks and agents, which run in another process and use real sockets."""
+"""The real controller, in its process, with simulated tasks and agents. They run in another process, and use real sockets."""
 
 import multiprocessing
+import os
 import resource
 import socket
 import time
 from contextlib import suppress
 
 from measuring import ROUNDS, print_table, spread, timed
+from support import lab
+from support.controller import start_controller
 from support.crowd import Crowd, CrowdLauncher
-from zoo_cluster.driver.local_handle import LocalHandle
 
-from zoo_cluster.controller.service import ControllerService
-from zoo_cluster.controller.status import ClusterLabels
-from zoo_cluster.wire.messages.client import GetEvents, Stop
-from zoo_cluster.wire.settings import Settings
+from zoo_cluster.wire.messages.client import GetEvents
 from zoo_cluster.wire.specs import ClusterSpec
 
 SECRET = "secret"
-IDLE_S = 6
-COUNTS = (250, 1000, 4000)
+IDLE_S = 12
+COUNTS = (250, 1000, 4000, 10_000)
 COLUMNS = [
     "Agents",
     "Start, s",
@@ -40,6 +39,11 @@ def run_crowd(port, pipe):
     crowd.run()
 
 
+def cpu_seconds(process):
+    times = process.cpu_times()
+    return times.user + times.system
+
+
 def measure(count):
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
     port = listener.getsockname()[1]
@@ -49,30 +53,22 @@ def measure(count):
     ours.recv()
     launcher = CrowdLauncher(count, lambda *request: ours.send(request))
     spec = ClusterSpec("simulated", ["127.0.0.1"], port, SECRET)
-    service = ControllerService(spec, Settings(), ClusterLabels("simulated"), listener, launcher)
-    handle = LocalHandle(service)
-
-    def start():
-        service.start()
-        handle.wait_until(lambda progress: progress.state == "RUNNING", 120, "It did not start")
-
-    def stop():
-        handle.request(Stop("done"))
-        service.join()
-
-    cpu_before_s = time.process_time()
-    start_s = timed(start)
-    cpu_started_s = time.process_time()
+    began = time.monotonic()
+    handle = start_controller(spec, listener, launcher)
+    controller = lab.controller_of(os.getpid())
+    handle.wait_until(lambda progress: progress.state == "RUNNING", 120, "It did not start")
+    start_s = time.monotonic() - began
+    cpu_started_s = cpu_seconds(controller)
     time.sleep(IDLE_S)
-    cpu_idled_s = time.process_time()
+    cpu_idled_s = cpu_seconds(controller)
     assert handle.progress().serving_nodes == count
     assert not [
         event for event in handle.request(GetEvents()).events if event.state == "SUSPECT" or event.kind == "error"
     ]
-    stop_s = timed(stop)
+    stop_s = timed(lambda: handle.stop("done"))
     assert not handle.progress().unreached_hosts
     crowd.kill()
-    start_cpu_ms = 1000 * (cpu_started_s - cpu_before_s) / count
+    start_cpu_ms = 1000 * cpu_started_s / count
     idle_percent = 100 * (cpu_idled_s - cpu_started_s) / IDLE_S
     return start_s, start_cpu_ms, idle_percent, stop_s
 

@@ -19,7 +19,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .data.frames.transfer import DataTransfer
-from .data.streaming import Streaming
+from .data.streaming.service import Streaming
 from .driver import node_check
 from .driver.forwarder import PortForwards
 from .driver.handle import LastingHandle
@@ -70,8 +70,12 @@ class Cluster(ABC):
         self.wait = Waiter(handle, self.session)
         self.storage = ClusterStorage(spec.env[node_environment.LOCATION])
         self.forwards = PortForwards(handle, spec.block_secret)
-        self.data = DataTransfer(handle, getattr(self, "app", None), spec.block_secret, settings.start_timeout)
-        self.streaming = Streaming(handle, spec, lambda: self.settings, lambda: listen_for(spec, self.own_hosts))
+        self.data = DataTransfer(
+            handle, self._find_app, spec.block_secret, settings.start_timeout, self._holds_the_nodes
+        )
+        self.streaming = Streaming(
+            handle, spec, lambda: self.settings, self._open_streaming_port, self._find_app, self._holds_the_nodes
+        )
 
     @property
     @abstractmethod
@@ -112,7 +116,7 @@ class Cluster(ABC):
         self.resources.callback(self.streaming.close)
         self.resources.callback(self.data.stop)
         self.data.start()
-        self.handle.subscribe(self._on_notice)
+        self.handle.subscribe(self._on_notice, self.data.block_prefix)
 
     def _on_notice(self, notice: api.Notice) -> None:
         """Runs on the handle's thread for notices. A subclass adds what only it does."""

@@ -283,6 +283,8 @@ class OwnedCluster(Cluster):
                 self._hooks.save(notice)
             case api.MembershipSettled():
                 self._hooks.membership_settled(notice.snapshot)
+            case api.ClientLeft():
+                self.data.delete_blocks(notice.block_prefix)
             case api.ClusterEnded():
                 self.session.await_left(LEAVE_RAY_TIMEOUT_S)
                 self.resources.close()

@@ -2,7 +2,8 @@
 
 from ..wire.calls import Reply
 from ..wire.connection import Connection
-from ..wire.messages.client import Notice, RayletLost, RayletReady
+from ..wire.immutable import immutable
+from ..wire.messages.client import ClientLeft, Notice, RayletLost, RayletReady
 
 
 class Client:
@@ -20,21 +21,29 @@ class Client:
             self._connection.send(Reply.failure(message.id, too_large))
 
 
+@immutable
+class Subscription:
+    own_node_id: str | None  # None: the client uses the driver's node
+    block_prefix: str | None
+
+
 class Subscribers:
     """The clients that get notices."""
 
     def __init__(self) -> None:
-        self._own_node_ids: dict[Client, str | None] = {}  # None: it uses the driver's node
+        self._subscriptions: dict[Client, Subscription] = {}
 
-    def add(self, client: Client, own_node_id: str | None = None) -> None:
-        self._own_node_ids[client] = own_node_id
+    def add(self, client: Client, subscription: Subscription) -> None:
+        self._subscriptions[client] = subscription
 
     def discard(self, client: Client) -> None:
-        self._own_node_ids.pop(client, None)
+        subscription = self._subscriptions.pop(client, None)
+        if subscription and subscription.block_prefix:
+            self.notify(ClientLeft(subscription.block_prefix))
 
     def notify(self, notice: Notice, client_node_id: str | None = None) -> None:
         """News of a raylet goes only to those who use it."""
         is_for_all = not isinstance(notice, (RayletReady, RayletLost))
-        for client, own_node_id in list(self._own_node_ids.items()):
-            if is_for_all or own_node_id == client_node_id:
+        for client, subscription in list(self._subscriptions.items()):
+            if is_for_all or subscription.own_node_id == client_node_id:
                 client.deliver(notice)

@@ -1,20 +1,19 @@
-"""Carries out the core's effects. None of them blocks."""
+"""Carries out the core's effects, on the controller's thread. None of them blocks."""
 
 from dataclasses import replace
 from functools import partial
 
 from ..wire.calls import Reply, refuse
 from ..wire.messages.client import ClusterStopping, MembershipSettled, Notice, RayletLost, SaveRequested
-from .agent_links import AgentLinks
+from ..wire.messages.launcher import RequestTasks, StartDriverAgent, TaskReleased, WithdrawTasks
 from .clients import Subscribers
 from .core import effects
 from .core.core import Core
 from .event_log import EventLog
-from .node_log_cache import NodeLogCache
+from .links import AgentLinks, Probes, TaskLinks
+from .node_logs import NodeLogCache
 from .owner_link import OwnerLink
-from .probes import Probes
 from .status import StatusSource
-from .task_links import TaskLinks
 
 AGENT_REPLY_TIMEOUT_S = 6.0
 
@@ -25,7 +24,7 @@ class Effects:
     def __init__(
         self,
         core: Core,
-        launcher: OwnerLink,
+        owner: OwnerLink,
         tasks: TaskLinks,
         agents: AgentLinks,
         probes: Probes,
@@ -35,7 +34,7 @@ class Effects:
         node_logs: NodeLogCache,
     ) -> None:
         self._core = core
-        self._launcher = launcher
+        self._owner = owner
         self._tasks = tasks
         self._agents = agents
         self._probes = probes
@@ -60,19 +59,21 @@ class Effects:
                 self._agents.call(effect.node_id, effect.request, AGENT_REPLY_TIMEOUT_S, on_reply)
             case effects.ProbeAgent():
                 self._probes.start(effect, self._core.now)
-            case effects.RequestTasks():
-                self._launcher.request(effect.tasks, effect.group, effect.shape)
+            case RequestTasks() | StartDriverAgent():
+                self._owner.order(effect)
             case effects.CancelTasks():
-                self._launcher.cancel(self._tasks.request_ids | effect.but)
+                self._owner.order(WithdrawTasks(sorted(self._tasks.request_ids | effect.but)))
             case effects.AssignTask():
                 self._tasks.assign(effect.request_id, effect.node)
             case effects.ReleaseTask():
                 self._tasks.release(effect.request_id)
-                self._launcher.note_released(effect.request_id)
-            case effects.StartDriverAgent():
-                self._launcher.start_driver_agent(effect.node)
+                self._owner.order(TaskReleased(effect.request_id))
             case effects.NotifyClients():
-                self._subscribers.notify(self._for_clients(effect.notice), effect.client_node_id)
+                self._subscribers.notify(self._redacted(effect.notice), effect.client_node_id)
+            case effects.RequestSave():
+                self._subscribers.notify(SaveRequested(effect.save_id, self._status.snapshot()))
+            case effects.AnnounceMembership():
+                self._subscribers.notify(MembershipSettled(self._status.snapshot()))
             case _:
                 refuse(effect)
 
@@ -82,10 +83,8 @@ class Effects:
             result = call.request.decode_result(reply.result)
         self._core.observe.call_ended(call, result, reply.error)
 
-    def _for_clients(self, notice: Notice) -> Notice:
-        """The core knows neither the secrets nor the whole status."""
-        if isinstance(notice, (SaveRequested, MembershipSettled)):
-            return replace(notice, snapshot=self._status.snapshot())
+    def _redacted(self, notice: Notice) -> Notice:
+        """The core does not know the secrets."""
         if isinstance(notice, (RayletLost, ClusterStopping)):
             return replace(notice, reason=self._events.redact(notice.reason))
         return notice

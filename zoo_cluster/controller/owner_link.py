@@ -9,14 +9,12 @@ import socket
 from collections.abc import Callable
 
 from ..wire import codec
-from ..wire.allocation import Shape
 from ..wire.calls import Call
 from ..wire.channel import Channel
 from ..wire.codec import Plain
 from ..wire.connection import Connection
 from ..wire.event_loop import EventLoop
 from ..wire.messages import launcher as messages
-from ..wire.specs import NodeSpec
 from .clients import Client
 from .event_log import EventLog
 from .requests import RequestHandler
@@ -26,7 +24,7 @@ ALIVE_CHECK_INTERVAL_S = 1.0
 
 
 class OwnerLink:
-    """Stands for the owner's launcher, and passes the owner's calls on as those of any client. Nothing blocks."""
+    """Carries orders to the owner's launcher, and passes the owner's calls on as those of any client. Nothing blocks."""
 
     def __init__(
         self,
@@ -41,6 +39,7 @@ class OwnerLink:
         self._requests = requests
         self._on_launcher_event = on_launcher_event
         self._connection = Connection(loop, Channel(link, messages.LINK_SECRET, caller=False))
+        self._connection.channel.wire.max_frame = messages.MAX_MESSAGE_BYTES
         self._connection.on_message = self._on_message
         self._client = Client(self._connection)
         self._sent_events = 0
@@ -54,17 +53,8 @@ class OwnerLink:
         """Lets go of the holds of an owner that is gone."""
         self._requests.forget(self._client)
 
-    def request(self, tasks: dict[str, str | None], group: str, shape: Shape) -> None:
-        self._connection.send(messages.LaunchTasks(tasks, group, shape))
-
-    def cancel(self, in_use: set[str]) -> None:
-        self._connection.send(messages.WithdrawTasks(sorted(in_use)))
-
-    def note_released(self, request_id: str) -> None:
-        self._connection.send(messages.TaskReleased(request_id))
-
-    def start_driver_agent(self, node: NodeSpec) -> None:
-        self._connection.send(messages.SpawnDriverAgent(node))
+    def order(self, order: messages.LauncherOrder) -> None:
+        self._connection.send(order)
 
     def send_new_events(self, events: EventLog) -> None:
         if self._sent_events == events.count or self._is_behind:

@@ -1,33 +1,34 @@
-"""The one place where a client's request is carried out, whichever way it came."""
+"""Carries out clients' requests, on the controller's thread, and keeps what each client holds.
+
+Nothing here waits: an answer that needs an agent or a pass is sent later. A request that steers the cluster goes to
+the core as it is, so a new one needs no line in this file (see core/commands.py).
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from ..wire import settings
 from ..wire.calls import Call, Reply, refuse
 from ..wire.codec import ProtocolError
 from ..wire.errors import ClusterError
+from ..wire.immutable import immutable
 from ..wire.messages import client as api
 from ..wire.messages.agent import MeasureSpeed
-from ..wire.parsers import Range
 from ..wire.specs import ClusterSpec
 from ..wire.views import Progress
-from .agent_links import AgentLinks
-from .clients import Client, Subscribers
+from .clients import Client, Subscribers, Subscription
 from .core.core import Core
 from .event_log import EventLog
-from .log_reader import LogReader
-from .node_log_cache import NodeLogCache
-from .output_flush import flush_output
+from .links import AgentLinks
+from .node_logs import LogReader, NodeLogCache, flush_output
 from .status import StatusSource
 
 MEASURE_TIMEOUT_S = 30.0
+MAX_PROGRESS_WAIT_S = 0.25  # a client that waits checks its own timeout between two answers
 
 
-@dataclass(frozen=True)
+@immutable
 class _Caller:
     """The client of one call, which gets exactly one reply."""
 
@@ -45,7 +46,7 @@ class _Caller:
 
 
 class RequestHandler:
-    """Answers queries, and passes commands to the core. After `close` it changes nothing, so any thread may use it."""
+    """Answers queries, and passes commands to the core. After `close` it changes nothing."""
 
     def __init__(
         self,
@@ -127,7 +128,7 @@ class RequestHandler:
             case api.GetSettings():
                 caller.respond(settings.to_plain(query.settings))
             case api.GetClientSpec():
-                caller.respond(_for_clients(self._cluster))
+                caller.respond(self._cluster.for_clients())
             case api.FlushAllOutput():
                 flush_output(query.nodes(), self._agents, request.mark, caller.respond)
             case api.MeasureNode():
@@ -138,40 +139,17 @@ class RequestHandler:
     def _carry_out(self, caller: _Caller, request: api.Command) -> None:
         if isinstance(request, api.Steering):
             self._status.progress().require_running()
-            result = self._steer(request)
-            self._core.request_pass()
+            result = self._core.command.steer(request)
             self._respond_when_reconciled(caller, lambda: result)
             return
         if isinstance(request, api.AddClientNode):
             caller.respond(self._add_node(caller.client, request))
             return
         if isinstance(request, api.Subscribe):
-            self._subscribe(caller.client)
+            self._subscribe(caller.client, request.block_prefix)
         elif not self._closed:
             self._take_note(caller.client, request)
         caller.respond()
-
-    def _steer(self, request: api.Steering) -> str | None:
-        command = self._core.command
-        match request:
-            case api.Scale():
-                nodes: Range = settings.parse_value("num_ray_nodes", (request.min_nodes, request.max_nodes))
-                command.scale(nodes, request.group)
-            case api.Replace():
-                return command.replace(request.rank, request.force)
-            case api.Isolate():
-                command.isolate(request.host, request.force)
-            case api.Readmit():
-                command.readmit(request.host)
-            case api.Pause():
-                command.pause()
-            case api.Resume():
-                command.resume()
-            case api.ChangeSettings():
-                command.change_settings(_parse_live_settings(request.values))
-            case _:
-                refuse(request)
-        return None
 
     def _take_note(self, client: Client, request: api.Note) -> None:
         command = self._core.command
@@ -205,7 +183,7 @@ class RequestHandler:
         if node_id := self._own_node_ids.get(client):
             self._core.command.remove_client_node(node_id)
 
-    def _subscribe(self, client: Client) -> None:
+    def _subscribe(self, client: Client, block_prefix: str | None) -> None:
         """A late subscriber first gets the notices that still hold."""
         progress = self._status.progress()
         own_node_id = self._own_node_ids.get(client)
@@ -217,12 +195,13 @@ class RequestHandler:
         if self._closed:
             client.deliver(api.ClusterEnded(progress.reason, progress.failed, progress.unreached_hosts))
         else:
-            self._subscribers.add(client, own_node_id)
+            self._subscribers.add(client, Subscription(own_node_id, block_prefix))
 
     def _answer_progress(self, caller: _Caller, known: Progress | None) -> None:
         is_unchanged = known is not None and known == self._status.progress()
         if is_unchanged and not self._closed:
             self._awaiting_pass.append((caller, self._status.progress))
+            self._core.request_pass(within_s=MAX_PROGRESS_WAIT_S)
         else:
             self._respond_when_reconciled(caller, self._status.progress)
 
@@ -232,32 +211,3 @@ class RequestHandler:
             self._awaiting_pass.append((caller, get_result))
         else:
             caller.respond(get_result())
-
-
-def _for_clients(cluster: ClusterSpec) -> ClusterSpec:
-    """Leaves out what is true only of Spark's hosts and of the owner's account."""
-    return replace(
-        cluster,
-        keep_env=["OMP_NUM_THREADS"],
-        extra_params={},
-        head_options={},
-        worker_options={},
-        temp_dir=None,
-        jvm_heap=0,
-        container=None,
-        dashboard=False,
-        client_server=False,
-        caps_object_store=False,
-        keep_logs=False,
-        pre_hook=None,
-        health_check=None,
-    )
-
-
-def _parse_live_settings(values: dict[str, Any]) -> dict[str, Any]:
-    parsed = {}
-    for name, value in values.items():
-        if not settings.is_live(name):
-            raise ClusterError(f"{name} cannot change while the cluster runs.")
-        parsed[name] = None if value is None else settings.parse_value(name, value)
-    return parsed

@@ -10,7 +10,6 @@ Ray's GCS are made by an agent. Spark, the user's hooks and their log handlers a
 
 import queue
 import socket
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,25 +27,20 @@ from ..wire.messages.task import TaskOffer
 from ..wire.settings import Settings
 from ..wire.snapshot import Snapshot
 from ..wire.worker import get_within
-from .agent_links import AgentLinks
 from .clients import Client, Subscribers
 from .core.core import Core
 from .effects import Effects
 from .event_log import EventLog
+from .links import AgentLinks, Probes, TaskLinks
 from .listener import Greeting, Listener
 from .log_folder import LogFolder
-from .node_log_cache import NodeLogCache
+from .node_logs import NodeLogCache
 from .owner_link import OwnerLink
 from .presence import Presence
-from .probes import Probes
 from .requests import RequestHandler
+from .schedule import MAX_WAIT_S, Schedule
 from .status import StatusSource
-from .task_links import TaskLinks
 
-PASS_INTERVAL_S = 0.25
-PERIODIC_INTERVAL_S = 0.5
-MAX_CLOCK_STEP_S = 0.5
-REST_PER_PASS_SECOND = 4  # so that passes take at most a fifth of this thread's time
 SNAPSHOT_TIMEOUT_S = 10.0
 STOP_POLL_S = 0.02
 AGENTS_CONFIRM_TIMEOUT_S = 2.5
@@ -87,7 +81,7 @@ class ControllerService:
         )
         self._listener = Listener(loop, port, cluster.secret, self._on_greeting)
 
-        self._schedule = _Schedule()
+        self._schedule = Schedule(core, loop)
         self._last_error = ""
 
     def run(self) -> None:
@@ -96,7 +90,7 @@ class ControllerService:
             output.start()
         self._events.record(EventKind.CLUSTER_STATE, "the cluster is STARTING", state="STARTING")
         while not self._core.query.is_ending:
-            self._turn(PASS_INTERVAL_S)
+            self._turn()
         with self._surviving_errors():
             self._take_down()
         self._reach_final_state()
@@ -129,18 +123,16 @@ class ControllerService:
     def stop_soon(self, reason: str) -> None:
         self._loop.post(partial(self._core.command.stop, reason))
 
-    def _turn(self, max_wait_s: float) -> None:
-        core = self._core
+    def _turn(self, max_wait_s: float = MAX_WAIT_S) -> None:
         schedule = self._schedule
         with self._surviving_errors():
-            self._loop.run_once(min(max_wait_s, schedule.next_pass(core.pass_is_due) - core.now))
-        core.advance(schedule.seconds_passed())
+            schedule.wait(max_wait_s)
+        schedule.advance_clock()
         self._stop_without_owner()
         self._carry_out_effects()
-        if core.now >= schedule.next_pass(core.pass_is_due):
+        if schedule.pass_is_due:
             self._run_pass()
-        if core.now >= schedule.next_periodic:
-            schedule.next_periodic = core.now + PERIODIC_INTERVAL_S
+        if schedule.take_periodic_turn():
             with self._surviving_errors():
                 self._run_periodic_tasks()
         with self._surviving_errors():
@@ -153,11 +145,10 @@ class ControllerService:
             self._core.command.stop(OWNER_HAS_DIED, failed=True)
 
     def _run_pass(self) -> None:
-        cpu_before_s = time.thread_time()
-        with self._surviving_errors():
-            self._core.run_pass()
-        self._carry_out_effects()
-        self._schedule.note_pass(self._core.now, time.thread_time() - cpu_before_s)
+        with self._schedule.timing_pass():
+            with self._surviving_errors():
+                self._core.run_pass()
+            self._carry_out_effects()
         self._listener.expect(2 * self._core.query.max_nodes)  # a task and an agent each
         with self._surviving_errors():
             self._requests.after_pass()
@@ -250,26 +241,3 @@ class ControllerService:
             if text != self._last_error:
                 self._last_error = text
                 self._events.record(EventKind.ERROR, f"the controller met an error, and goes on: {text}")
-
-
-class _Schedule:
-    """When the next pass and the next periodic tasks are due, on the core's clock."""
-
-    def __init__(self) -> None:
-        self.next_periodic = 0.0
-        self._next_routine_pass = 0.0
-        self._rest_until = 0.0
-        self._real_time = time.monotonic()
-
-    def seconds_passed(self) -> float:
-        """The core's clock stands nearly still while this process does, so that no agent is blamed for our pause."""
-        earlier = self._real_time
-        self._real_time = time.monotonic()
-        return min(self._real_time - earlier, MAX_CLOCK_STEP_S)
-
-    def next_pass(self, is_urgent: bool) -> float:
-        return self._rest_until if is_urgent else self._next_routine_pass
-
-    def note_pass(self, now: float, cpu_s: float) -> None:
-        self._next_routine_pass = now + PASS_INTERVAL_S
-        self._rest_until = now + min(PASS_INTERVAL_S, REST_PER_PASS_SECOND * cpu_s)

@@ -76,7 +76,9 @@ class ControllerProcess(LastingHandle):
         self._process: subprocess.Popen[bytes] | None = None
         self._stop_request: api.Stop | None = None
         self._has_started = False
-        super().__init__(record, Channel(our_end, messages.LINK_SECRET, caller=True), PATIENT_TIMEOUT_S)
+        channel = Channel(our_end, messages.LINK_SECRET, caller=True)
+        channel.wire.max_frame = messages.MAX_MESSAGE_BYTES
+        super().__init__(record, channel, PATIENT_TIMEOUT_S)
 
     def start(self, orders: messages.ControllerOrders, sockets: dict[str, socket.socket]) -> None:
         """Passes down the `sockets` that `controller/main.py` lists. The caller closes its copies."""
@@ -131,13 +133,13 @@ class ControllerProcess(LastingHandle):
     def _on_message(self, encoded: Plain) -> None:
         message: FromController = codec.decode(FromController, encoded)
         match message:
-            case messages.LaunchTasks():
+            case messages.RequestTasks():
                 self._launcher.request(message.tasks, message.group, message.shape)
             case messages.WithdrawTasks():
                 self._launcher.cancel(set(message.in_use))
             case messages.TaskReleased():
                 self._launcher.note_released(message.request_id)
-            case messages.SpawnDriverAgent():
+            case messages.StartDriverAgent():
                 self._launcher.start_driver_agent(message.node)
             case messages.NewEvents():
                 self._keep_events(message.events, message.count)

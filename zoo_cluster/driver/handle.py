@@ -103,11 +103,11 @@ class ClusterHandle:
         finally:
             del self._waiting[call.id]
 
-    def subscribe(self, listener: Callable[[api.Notice], None]) -> None:
+    def subscribe(self, listener: Callable[[api.Notice], None], block_prefix: str | None = None) -> None:
         """Calls `listener` with each notice, in order, on a thread of this handle. The last is ClusterEnded."""
         self._listener = listener
         self._notice_worker.start()
-        self.request(api.Subscribe())
+        self.request(api.Subscribe(block_prefix))
 
     def await_last_notice(self, timeout_s: float) -> bool:
         """Returns whether the listener has had ClusterEnded."""

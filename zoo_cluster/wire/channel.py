@@ -31,7 +31,7 @@ MAX_FRAME = 16 * 2**20
 NONCE_BYTES = 16
 MAC_BYTES = 32
 LENGTH_BYTES = 4
-READ_BYTES = 2**18
+READ_BYTES = 120 * 2**10  # from 128 KiB on, malloc maps and unmaps pages for each read
 STRANGER_READ_BYTES = 2**10  # before the peer has proved itself
 
 
@@ -45,6 +45,7 @@ class Wire:
     def __init__(self, secret: str, *, caller: bool) -> None:
         self.outgoing = bytearray()
         self.authenticated = False
+        self.max_frame = MAX_FRAME
         self.bytes_sent = 0
         self.bytes_received = 0
         self._secret = secret.encode()
@@ -73,7 +74,7 @@ class Wire:
             self._held.append(message)
             return
         body = json.dumps(message, separators=(",", ":")).encode()
-        if len(body) > MAX_FRAME:
+        if len(body) > self.max_frame:
             raise ValueError(f"a message of {len(body)} bytes is too large for the link")
         self.outgoing += len(body).to_bytes(LENGTH_BYTES, "big")
         self.outgoing += _sign(self._send_key, self._frames_sent, body)
@@ -135,7 +136,7 @@ class Wire:
         if len(self._incoming) < LENGTH_BYTES:
             return None
         length = int.from_bytes(self._incoming[:LENGTH_BYTES], "big")
-        if length > MAX_FRAME:
+        if length > self.max_frame:
             raise ProtocolError("the frame is too large")
         header_bytes = LENGTH_BYTES + MAC_BYTES
         frame = self._take(header_bytes + length)

@@ -48,6 +48,7 @@ class DataTransfer:
         self._is_clusters_app = is_clusters_app
         self._keeper = BlockKeeper(self._stores)
         self._patches = ExitStack()
+        self.block_prefix = secrets.token_hex(6)  # of all this client's blocks, so that they can be deleted without it
 
     def start(self) -> None:
         self._keeper.start()
@@ -61,11 +62,15 @@ class DataTransfer:
     def nodes_changed(self) -> None:
         self._keeper.wake()
 
+    def delete_blocks(self, block_prefix: str) -> None:
+        """Deletes those of a client that has gone. Its Datasets have ended with its Ray job."""
+        self._keeper.delete(block_prefix)
+
     def from_spark(self, df: Any, vectors: str = "struct") -> Any:
         schemas.check_frame(df)
         dense_columns = _dense_columns(df, vectors)
         app = self._usable_app(df)
-        prefix = _new_prefix()
+        prefix = self._new_prefix()
         with self._in_use(app) as held:
             from . import jobs
 
@@ -110,7 +115,7 @@ class DataTransfer:
         attempts_left = TO_SPARK_ATTEMPTS
         while True:
             attempts_left -= 1
-            prefix = _new_prefix()
+            prefix = self._new_prefix()
             builder = FrameBuilder(app, self._is_clusters_app(app), session, self._stores, prefix, refs)
             try:
                 with self._in_use(app) as held:
@@ -120,6 +125,10 @@ class DataTransfer:
                     raise
             finally:
                 self._keeper.delete(prefix)
+
+    def _new_prefix(self) -> str:
+        """Returns a name that no other transfer has."""
+        return self.block_prefix + secrets.token_hex(6)
 
     def _usable_app(self, frame_or_session: Any) -> Application:
         schemas.require_libraries()
@@ -140,11 +149,6 @@ class DataTransfer:
                 "Ray's nodes reserve every task slot, so Spark cannot run the job that moves the rows. "
                 "Use slots='share', or leave Spark a core: lower ray_node_cpu_cores or num_ray_nodes."
             )
-
-
-def _new_prefix() -> str:
-    """Returns a name that no other transfer has, of this client or of another."""
-    return secrets.token_hex(8)
 
 
 def _dense_columns(df: Any, vectors: str) -> list[str]:

@@ -1,4 +1,7 @@
-"""Between a client and the controller: requests with their results, and the notices that a subscriber gets."""
+"""Between a client and the controller: requests with their results, and the notices that a subscriber gets.
+
+controller/core/commands.py says how to add a request.
+"""
 
 from dataclasses import field
 from typing import Any
@@ -23,7 +26,7 @@ class GetStatus(Request[Snapshot]):
 class GetProgress(Request[Progress]):
     """It is answered once the controller has acted on all that it knows."""
 
-    known: Progress | None = None  # if nothing has changed since this, the answer waits for the next pass
+    known: Progress | None = None  # if nothing has changed since this, the answer waits a moment for news
 
 
 @immutable
@@ -203,6 +206,8 @@ class RemoveClientNode(Request[None]):
 class Subscribe(Request[None]):
     """From now on the client gets notices."""
 
+    block_prefix: str | None = None  # of the blocks that it may put on the nodes
+
 
 Query = (
     GetStatus
@@ -257,6 +262,13 @@ class NodeEnded(Message):
 
 
 @immutable
+class ClientLeft(Message):
+    """The owner deletes what the client has left on the nodes, for the cluster may run for weeks."""
+
+    block_prefix: str
+
+
+@immutable
 class WorkerKilled(Message):
     """An agent killed a worker to stay within its memory. Ray will say only that the worker died."""
 
@@ -297,6 +309,7 @@ Notice = (
     | GcsRestarted
     | NodeDraining
     | NodeEnded
+    | ClientLeft
     | WorkerKilled
     | SaveRequested
     | MembershipSettled

@@ -16,6 +16,7 @@ from ..specs import NO_DRIVER_SHARE, ClusterSpec, DriverShare, NodeSpec
 from ..views import Progress
 
 LINK_SECRET = "no other process has these sockets"
+MAX_MESSAGE_BYTES = 60 * 2**20  # more than on other links: enough for the status of 10,000 nodes
 
 
 @immutable
@@ -38,8 +39,11 @@ class ControllerOrders:
 
 
 @immutable
-class LaunchTasks(Message):
-    """One Spark task for each request id, on the executor that is named with it, or anywhere."""
+class RequestTasks(Message):
+    """One Spark task for each request id, on the executor that is named with it, or anywhere.
+
+    Each makes an offer to the controller, or is reported in TasksEnded.
+    """
 
     tasks: dict[str, str | None]
     group: str
@@ -59,11 +63,13 @@ class TaskReleased(Message):
 
 
 @immutable
-class SpawnDriverAgent(Message):
+class StartDriverAgent(Message):
+    """The answer is DriverAgentSpawned."""
+
     node: NodeSpec
 
 
-LauncherOrder = LaunchTasks | WithdrawTasks | TaskReleased | SpawnDriverAgent
+LauncherOrder = RequestTasks | WithdrawTasks | TaskReleased | StartDriverAgent
 
 # What the launcher tells the controller.
 
