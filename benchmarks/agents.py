@@ -1,4 +1,4 @@
-"""The real controller, in its process, with simulated tasks and agents. They run in another process, and use real sockets."""
+"""The real controller, in its process, with simulated tasks and agents. They use real sockets, from another process."""
 
 import multiprocessing
 import os

@@ -28,7 +28,7 @@ from zoo_cluster.wire import RELEASE, network
 from zoo_cluster.wire.allocation import Allocation, Executor
 from zoo_cluster.wire.channel import Channel
 from zoo_cluster.wire.messages.client import GetEvents, RayletReady
-from zoo_cluster.wire.messages.launcher import AllocationChanged, ControllerOrders
+from zoo_cluster.wire.messages.owner import AllocationChanged, ControllerOrders
 from zoo_cluster.wire.messages.task import AgentSpawned, StartAgent, TaskOffer
 from zoo_cluster.wire.specs import ClusterSpec
 

@@ -11,13 +11,13 @@ TYPE_CHECKING = False  # importing `typing` would double the start time of every
 if TYPE_CHECKING:
     from .attachment import attach as attach
     from .context import RayContext as RayContext
-    from .driver.monitor import ClusterMonitor as ClusterMonitor
     from .node.membership import membership as membership
     from .process import ProcessInfo as ProcessInfo
     from .process import ProcessMonitor as ProcessMonitor
     from .sessions import init_spark_on_local as init_spark_on_local
     from .sessions import init_spark_on_yarn as init_spark_on_yarn
     from .storage.lookup import get_storage as get_storage
+    from .view.monitor import ClusterMonitor as ClusterMonitor
     from .view.status import Status as Status
     from .wire.errors import ClusterError as ClusterError
     from .wire.errors import ConfigError as ConfigError
@@ -43,7 +43,7 @@ _NAMES_BY_MODULE = {
     "process": ["ProcessInfo", "ProcessMonitor"],
     "sessions": ["init_spark_on_local", "init_spark_on_yarn"],
     "storage.lookup": ["get_storage"],
-    "driver.monitor": ["ClusterMonitor"],
+    "view.monitor": ["ClusterMonitor"],
     "view.status": ["Status"],
 }
 __all__ = sorted(name for names in _NAMES_BY_MODULE.values() for name in names)

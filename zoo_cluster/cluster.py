@@ -23,16 +23,16 @@ from .data.streaming.service import Streaming
 from .driver import node_check
 from .driver.forwarder import PortForwards
 from .driver.handle import LastingHandle
-from .driver.node_logs import NodeLogs
 from .driver.ray import driver, subscriptions
 from .driver.ray_driver import RayDriver
 from .driver.ray_session import RaySession, Role
 from .driver.spark import app as spark_app
 from .driver.spark.application import Application
-from .driver.waiting import Waiter
+from .driver.startup import Waiter
 from .storage import node_environment
 from .storage.location import Storage
 from .storage.lookup import ClusterStorage
+from .view.logs import NodeLogs
 from .view.status import Status
 from .wire import groups, network, parsers
 from .wire import settings as model

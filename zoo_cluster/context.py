@@ -9,14 +9,13 @@ from typing import Any, ClassVar
 from . import owner, sessions
 from .attachment import ScriptCluster
 from .cluster import Cluster, ClusterCalls, check_argument
-from .driver.launchers import executor_jobs
-from .driver.monitor import ClusterMonitor
+from .driver.config import SettingsSources
 from .driver.ray import driver
-from .driver.settings_sources import SettingsSources
 from .driver.spark import app as spark_app
 from .node.linux import node_dir
 from .owner import InitArguments, OwnedCluster
 from .process import ProcessInfo, ProcessMonitor
+from .view.monitor import ClusterMonitor
 from .wire import parsers
 from .wire import settings as model
 from .wire.errors import ClusterError, ConfigError, StartupError
@@ -123,7 +122,9 @@ class RayContext(ClusterCalls):
         node_dir.sweep()
         if self.sc is None or spark_app.is_stopped(self.sc):
             return
-        outcome = executor_jobs.run(spark_app.describe(self.sc), "sweep", about="sweep", timeout=SWEEP_TIMEOUT_S)
+        outcome = spark_app.run_on_executors(
+            spark_app.describe(self.sc), "sweep", about="sweep", timeout=SWEEP_TIMEOUT_S
+        )
         if outcome.missed_hosts:
             warnings.warn(f"The sweep did not reach {', '.join(outcome.missed_hosts)}.", stacklevel=2)
 

@@ -21,13 +21,12 @@ from dataclasses import field, replace
 from typing import Any, ClassVar
 
 from .cluster import Cluster, listen_for
-from .controller.log_folder import make_run_folder
-from .driver import exit_hooks, names, progress
-from .driver.cluster_spec import DropInOptions, build_cluster_spec
-from .driver.config_watcher import ConfigWatcher
+from .controller.event_log import make_run_folder
+from .driver import discovery, exit_hooks
+from .driver.cluster_spec import DropInOptions, build_cluster_spec, check_driver, driver_share
+from .driver.config import ConfigWatcher, SettingsSources
 from .driver.controller_process import ControllerProcess
 from .driver.discovery import LOOPBACK, ClusterRecord
-from .driver.driver_checks import check_driver, driver_share
 from .driver.forwarder import Forwarder, Target
 from .driver.hooks import DriverHooks
 from .driver.launchers.base import Launcher
@@ -35,12 +34,11 @@ from .driver.launchers.connect import ConnectLauncher
 from .driver.launchers.rdd import RddLauncher
 from .driver.ray import driver, environment
 from .driver.ray_session import Role
-from .driver.settings_sources import SettingsSources
 from .driver.spark import app as spark_app
 from .driver.spark.application import Application
 from .driver.spark.classic import SparkApp
 from .driver.spark.connect import ConnectApp
-from .driver.startup import Startup, run_a_task_on_every_node
+from .driver.startup import StartDisplay, Startup, run_a_task_on_every_node, say
 from .node import bundle
 from .node.linux import procs
 from .storage import grants, location, node_environment
@@ -52,7 +50,7 @@ from .wire.errors import ClusterError, StartupError
 from .wire.events import EventKind
 from .wire.immutable import immutable
 from .wire.messages import client as api
-from .wire.messages.launcher import ControllerOrders
+from .wire.messages.owner import ControllerOrders
 from .wire.messages.storage import Endpoint
 from .wire.settings import Settings
 from .wire.specs import ClusterSpec
@@ -161,7 +159,7 @@ class OwnedCluster(Cluster):
 
     def start(self) -> None:
         """Returns when a task has run on every node. If it raises, nothing is left."""
-        show = progress.StartDisplay()
+        show = StartDisplay()
         try:
             OwnedCluster.latest = self
             exit_hooks.add(self.stop)
@@ -182,7 +180,7 @@ class OwnedCluster(Cluster):
             steps = [f"{seconds:7.2f}  {what}" for seconds, what in startup.timeline()]
             print("\n".join(["The start, in seconds:", *steps]))
         if self.settings.include_webui:
-            progress.say(f"Ray's dashboard is at {self.dashboard_url} (it asks for ctx.token)")
+            say(f"Ray's dashboard is at {self.dashboard_url} (it asks for ctx.token)")
 
     def _launch(self) -> Startup:
         self.startup = Startup(self.handle, self.session, self.settings.start_timeout)
@@ -340,7 +338,7 @@ def _open_sockets(spec: ClusterSpec, settings: Settings, undo: ExitStack) -> dic
     """Opens those that `controller/main.py` lists."""
     sockets = {}
     if settings.name is not None:
-        sockets["name"] = undo.enter_context(names.claim(settings.name))
+        sockets["name"] = undo.enter_context(discovery.claim(settings.name))
     if settings.status_port is not None:
         sockets["page"] = undo.enter_context(_open_page_port(spec, settings.status_host, settings.status_port))
     for use in ("port", "files"):

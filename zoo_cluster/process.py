@@ -4,13 +4,14 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from .driver import exit_hooks
 from .node.linux import command as commands
 from .node.linux import procs
 from .wire import network
 from .wire.errors import ClusterError, ConfigError
+from .wire.immutable import immutable
 
 __all__ = ["ProcessInfo", "ProcessMonitor", "pids_from_gpid", "session_execute"]
 CLEAN_UP_TIMEOUT_S = 15.0
@@ -69,9 +70,9 @@ def _text(output: object) -> str:
 
 def pids_from_gpid(gpid: int) -> list[int]:
     """Returns the living members of a process group on this host."""
-    from .driver import process_table  # it needs psutil, which nothing else here does
+    from .driver import leak_check  # it needs psutil, which nothing else here does
 
-    return process_table.pids_in_group(gpid)
+    return leak_check.pids_in_group(gpid)
 
 
 def session_execute(
@@ -101,7 +102,8 @@ def session_execute(
     return info
 
 
-class _Command(NamedTuple):
+@immutable
+class _Command:
     """A command whose processes can be told from all others."""
 
     info: ProcessInfo
@@ -178,14 +180,14 @@ class ProcessMonitor:
         self._to_kill = elsewhere
 
     def _kill_on_executors(self) -> None:
-        from .driver.launchers import executor_jobs
+        from .driver.spark import app
         from .driver.spark import app as spark_app
 
         sc = spark_app.context_of(self.sc)
         if sc is None or spark_app.is_stopped(sc):
             return
         origins = [list(command.origin) for command in self._to_kill]
-        outcome = executor_jobs.run(
+        outcome = app.run_on_executors(
             spark_app.describe(sc), "kill_commands", origins, about="end processes", timeout=CLEAN_UP_TIMEOUT_S
         )
         killed = {index for indices in outcome.results.values() for index in indices}

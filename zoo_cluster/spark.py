@@ -12,7 +12,6 @@ from typing import Any
 from .context import RayContext, check_init_arguments, start
 from .controller.core import sizing
 from .driver.cluster_spec import DropInOptions
-from .driver.launchers import executor_jobs
 from .driver.ray import environment
 from .driver.spark import app as spark_app
 from .owner import USUAL_CLIENT_SERVER_PORT, OwnedCluster
@@ -87,7 +86,7 @@ def setup_ray_cluster(
     if sc is None:
         raise ClusterError("There is no active SparkSession. Create one first.")
     app = spark_app.describe(sc)
-    allocation = executor_jobs.settled_allocation(
+    allocation = spark_app.settled_allocation(
         app, parsed.get("start_timeout", _ALLOCATION_TIMEOUT_S), awaits_executors=False
     )
     if max_nodes == MAX_NUM_WORKER_NODES:

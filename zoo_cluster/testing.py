@@ -58,11 +58,11 @@ def _children() -> dict["psutil.Process", str]:
     """Names this process's own children only, so that other xdist workers do not count."""
     import psutil
 
-    from .driver import process_table
+    from .driver.leak_check import describe, running_children
 
     children = {}
-    for child in process_table.running_children():
+    for child in running_children():
         with suppress(psutil.Error):
             if "resource_tracker" not in " ".join(child.cmdline()):  # multiprocessing keeps it until exit
-                children[child] = process_table.describe(child)
+                children[child] = describe(child)
     return children

@@ -11,7 +11,7 @@ from zoo_cluster.storage import grants, location, node_environment
 from zoo_cluster.storage.service import StorageService
 from zoo_cluster.wire import RELEASE
 from zoo_cluster.wire import settings as model
-from zoo_cluster.wire.messages.launcher import ControllerOrders
+from zoo_cluster.wire.messages.owner import ControllerOrders
 from zoo_cluster.wire.messages.storage import Endpoint
 
 

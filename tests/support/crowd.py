@@ -13,7 +13,7 @@ from zoo_cluster.wire.channel import Channel
 from zoo_cluster.wire.connection import Connection
 from zoo_cluster.wire.event_loop import EventLoop
 from zoo_cluster.wire.messages import agent
-from zoo_cluster.wire.messages.launcher import AllocationChanged
+from zoo_cluster.wire.messages.owner import AllocationChanged
 from zoo_cluster.wire.messages.task import AgentSpawned, StartAgent, TaskOffer
 from zoo_cluster.wire.reports import AgentInfo, GcsState, NodeReport, RayInfo, RayNodeState, Usage
 

@@ -4,19 +4,20 @@ import threading
 from support import wait_for
 
 from zoo_cluster import EventKind, NodeState
-from zoo_cluster.controller import event_log, log_folder, node_logs, outlet
+from zoo_cluster.controller import event_log, node_logs
+from zoo_cluster.wire import worker
 from zoo_cluster.wire.events import MAX_KEPT_EVENTS
 from zoo_cluster.wire.views import NodeView
 
 
 def started_folder(path):
-    folder = log_folder.LogFolder(str(path))
+    folder = event_log.LogFolder(str(path))
     folder.start()
     return folder
 
 
 def test_the_event_log_is_bounded_and_keeps_secrets_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(log_folder, "MAX_EVENTS_FILE_BYTES", 10_000)
+    monkeypatch.setattr(event_log, "MAX_EVENTS_FILE_BYTES", 10_000)
     folder = started_folder(tmp_path)
     log = event_log.EventLog(folder, ["top-secret"])
     for _ in range(MAX_KEPT_EVENTS + 50):
@@ -42,10 +43,10 @@ def test_a_full_disk_is_one_event(tmp_path):
 
 
 def test_a_stalled_outlet_drops_what_would_pile_up_and_keeps_the_order_of_the_rest():
-    stalled, release, written = outlet.Outlet("test"), threading.Event(), []
+    stalled, release, written = worker.Outlet("test"), threading.Event(), []
     stalled.start()
     stalled.submit(release.wait)
-    size = outlet.MAX_BACKLOG_BYTES // 3
+    size = worker.MAX_BACKLOG_BYTES // 3
     accepted = [stalled.submit(lambda number=number: written.append(number), size) for number in range(4)]
     release.set()
     stalled.close()

@@ -12,7 +12,7 @@ import requests
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from zoo_cluster.controller.ray_metrics import UP, Exporter, merge, ray_metrics
+from zoo_cluster.controller.metrics import UP, Exporter, merge, ray_metrics
 from zoo_cluster.node.memory import MIB, Footprint, shortage
 from zoo_cluster.node.ray import options
 from zoo_cluster.node.tools import ports

@@ -8,7 +8,7 @@ import pytest
 
 from zoo_cluster import ConfigError, RayContext
 from zoo_cluster.driver.cluster_spec import build_cluster_spec
-from zoo_cluster.driver.settings_sources import SettingsSources
+from zoo_cluster.driver.config import SettingsSources
 from zoo_cluster.utils import resource_to_bytes
 from zoo_cluster.wire import properties, settings
 from zoo_cluster.wire.units import parse_spark_size, parse_time

@@ -11,7 +11,7 @@ import pytest
 from support import ROOT
 
 from zoo_cluster import ConfigError, StartupError, cli
-from zoo_cluster.driver import connection_file, discovery, names
+from zoo_cluster.driver import connection_file, discovery
 from zoo_cluster.node.ray import gcs
 from zoo_cluster.wire import settings
 from zoo_cluster.wire.specs import ClusterSpec
@@ -36,9 +36,9 @@ def test_a_name_that_would_need_quoting_is_refused(name):
 
 def test_a_name_is_held_until_it_is_let_go():
     name = f"test-{os.getpid()}"
-    with names.claim(name), pytest.raises(StartupError, match="already runs"):
-        names.require_free(name)
-    names.require_free(name)
+    with discovery.claim(name), pytest.raises(StartupError, match="already runs"):
+        discovery.require_free(name)
+    discovery.require_free(name)
 
 
 def test_a_whole_name_beats_the_start_of_an_id(monkeypatch):

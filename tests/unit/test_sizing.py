@@ -6,7 +6,7 @@ import pytest
 
 from zoo_cluster import StartupError
 from zoo_cluster.controller.core import capacity, sizing
-from zoo_cluster.driver import outliers
+from zoo_cluster.driver import node_check
 from zoo_cluster.driver.spark import conf as spark_conf
 from zoo_cluster.node import executor as spark_executor
 from zoo_cluster.node import versions
@@ -133,4 +133,4 @@ def test_versions_outside_the_range_get_a_message():
 
 
 def test_only_much_slower_nodes_are_outliers():
-    assert list(outliers.outliers({0: {"cpu": 100}, 1: {"cpu": 70}, 2: {"cpu": 20}, 3: {"cpu": 110}})) == [2]
+    assert list(node_check.outliers({0: {"cpu": 100}, 1: {"cpu": 70}, 2: {"cpu": 20}, 3: {"cpu": 110}})) == [2]

@@ -1,13 +1,35 @@
-"""`zoo-cluster doctor` prints what a start's checks find on the driver and on every executor."""
+"""`zoo-cluster doctor` runs a start's checks on the driver and on every executor, without starting Ray."""
 
+import socket
 from argparse import Namespace
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 
-from ..driver.settings_sources import SettingsSources
+from ..cluster import listen_for
+from ..controller.core import sizing
+from ..driver.cluster_spec import build_cluster_spec, container_advice
+from ..driver.config import SettingsSources
+from ..driver.spark import app as spark_app
+from ..driver.spark.application import Application
 from ..driver.spark.classic import SparkApp
+from ..node import versions
 from ..view.text import printable
-from ..wire.settings import from_arguments
-from .diagnosis import examine
+from ..wire import codec, network
+from ..wire.allocation import Allocation, Shape
+from ..wire.channel import Channel
+from ..wire.errors import ClusterError
+from ..wire.immutable import immutable
+from ..wire.messages.task import ExecutorCheck, ProbeMe, ProbeResult
+from ..wire.settings import Settings, from_arguments
+from ..wire.specs import DEFAULT_GROUP
+from ..wire.threaded_server import ThreadedServer
+from ..wire.units import format_size
 from .launching import settings_in, spark
+
+EXECUTOR_TIMEOUT_S = 60.0
+PROBE_REQUEST_TIMEOUT_S = 10.0
+PROBE_CONNECT_TIMEOUT_S = 5.0
 
 
 def doctor(options: Namespace) -> int:
@@ -20,3 +42,87 @@ def doctor(options: Namespace) -> int:
         verdict = "PROBLEM" if finding.is_problem else "ok"
         print(printable(f"{verdict:8}{finding.where}: {finding.text}"))
     return int(any(finding.is_problem for finding in findings))
+
+
+@immutable
+class Finding:
+    """One line of the doctor's report."""
+
+    where: str
+    is_problem: bool
+    text: str
+
+
+def examine(app: Application, settings: Settings) -> list[Finding]:
+    """Checks the driver, then whether the settings fit the application, then each executor."""
+    ray_version = versions.check_driver(app.version)
+    if settings.include_webui:
+        versions.check_dashboard()
+    findings = [Finding("driver", False, f"Ray {ray_version}, Spark {app.version} on {app.master}")]
+    findings += [Finding("driver", True, advice) for advice in container_advice(app, settings)]
+    if app.dynamic:
+        app.context.parallelize([0], 1).count()  # so that there is an executor to examine
+    allocation = spark_app.settled_allocation(app, EXECUTOR_TIMEOUT_S)
+    try:
+        shape = _node_shape(allocation, settings)
+    except ClusterError as error:
+        findings.append(Finding("driver", True, str(error)))
+        shape = Shape()
+    if allocation.executors:
+        findings += _examine_executors(app, settings, ray_version, shape)
+    else:
+        findings.append(Finding("driver", True, f"Spark gave the application no executor in {EXECUTOR_TIMEOUT_S:g} s."))
+    return findings
+
+
+def _node_shape(allocation: Allocation, settings: Settings) -> Shape:
+    fitted = sizing.fit(allocation, settings)
+    if fitted is None:
+        return Shape()
+    return fitted[DEFAULT_GROUP].shape
+
+
+def _examine_executors(app: Application, settings: Settings, ray_version: str, shape: Shape) -> list[Finding]:
+    cluster = build_cluster_spec(settings, app, ray_version, None)
+    with listen_for(cluster, cluster.driver_hosts) as listener:
+        cluster = replace(cluster, driver_port=listener.getsockname()[1])
+        server = ThreadedServer(listener, partial(_answer_probe, cluster.secret), "zoo_cluster-doctor")
+        with closing(server):
+            server.start()
+            outcome = spark_app.run_on_executors(
+                app,
+                "examine",
+                codec.to_plain(cluster),
+                shape.cores,
+                shape.nodes_per_executor,
+                settings.ray_node_memory,
+                settings.object_store_memory,
+                about="check executors",
+                timeout=EXECUTOR_TIMEOUT_S,
+            )
+    findings = []
+    for executor_id, plain_check in sorted(outcome.results.items()):
+        findings += _findings_of(executor_id, codec.from_plain(ExecutorCheck, plain_check))
+    for host in outcome.missed_hosts:
+        findings.append(Finding(host, True, outcome.error or "no task slot came free there"))
+    return findings
+
+
+def _answer_probe(secret: str, connection: socket.socket) -> None:
+    """Tells a task whether the driver can connect to the port that it has opened."""
+    channel = Channel(connection, secret, caller=False)
+    probe: ProbeMe = channel.receive(ProbeMe, PROBE_REQUEST_TIMEOUT_S)
+    problem = None
+    try:
+        socket.create_connection((probe.ip, probe.port), PROBE_CONNECT_TIMEOUT_S).close()
+    except OSError as error:
+        problem = f"the driver cannot reach it at {network.join(probe.ip, probe.port)} ({error}). {network.FIREWALL}"
+    channel.send(ProbeResult(problem))
+
+
+def _findings_of(executor_id: str, check: ExecutorCheck) -> list[Finding]:
+    where = f"executor {executor_id} on {check.host}"
+    if check.problems:
+        return [Finding(where, True, problem) for problem in check.problems]
+    sizes = f"{format_size(check.memory)} of memory, {format_size(check.object_store)} of it for objects"
+    return [Finding(where, False, f"a node gets {check.cores} CPUs and {sizes}")]

@@ -1,33 +1,42 @@
-"""The commands for a cluster that another process runs."""
+"""The commands that watch, steer and share a cluster that another process runs. None imports Ray or PySpark."""
 
 import json
+import os
 import queue
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ..driver import discovery, finished_run
+from ..driver import connection_file as files
+from ..driver import discovery, node_check
 from ..driver.connection_file import locate
 from ..driver.discovery import ClusterRecord
-from ..driver.handle import ClusterHandle
+from ..driver.handle import DEFAULT_TIMEOUT_S, ClusterHandle
 from ..node.linux import node_dir
+from ..node.ray import options as ray_options
 from ..view.status import Status
 from ..view.text import printable, table
-from ..wire import groups
+from ..wire import groups, network, parsers
+from ..wire.calls import Request
 from ..wire.errors import ClusterError, ClusterGone, ConfigError
 from ..wire.events import Event
 from ..wire.messages import client as api
 from ..wire.settings import parse_value
 from ..wire.specs import DEFAULT_GROUP
 from ..wire.units import format_time
+from . import finished_run
 
 LIST_TIMEOUT_S = 2.0
 REFRESH_INTERVAL_S = 1.0
 STOP_TIMEOUT_S = 60.0
 CLEAR_SCREEN = "\033[H\033[2J"
+Result = TypeVar("Result")
+CHECK_TIMEOUT_S = 60.0  # for each node's test
+CHECKS = ("cpu", "memory", "disk", "network")
 
 
 def ls(options: Namespace) -> None:
@@ -125,11 +134,6 @@ def sweep(options: Namespace) -> None:
     print(f"Removed {len(swept.processes)} processes and {len(swept.folders)} folders of dead clusters.")
 
 
-def _connect(options: Namespace) -> ClusterHandle:
-    record, _ = locate(options.cluster, options.connection_file)
-    return ClusterHandle.connect(record)
-
-
 def _find_run(options: Namespace) -> Path:
     if options.follow or options.connection_file:
         raise ConfigError("--log-dir reads files once, so it goes with neither --follow nor --connection-file.")
@@ -198,3 +202,94 @@ def _show(handle: ClusterHandle, show: Callable[[], None], *, repeat: bool) -> N
     if end.failed:
         raise ClusterError(printable(f"Cluster {handle.record.id} has failed: {end.reason}"))
     print(printable(f"Cluster {handle.record.id} has stopped: {end.reason}"), file=sys.stderr)
+
+
+def pause(options: Namespace) -> None:
+    with _connect(options) as handle:
+        _steer(handle, api.Pause())
+        print(f"Cluster {handle.record.id} is paused. Nothing is managed until `zoo-cluster resume`.")
+
+
+def resume(options: Namespace) -> None:
+    with _connect(options) as handle:
+        _steer(handle, api.Resume())
+        print(f"Cluster {handle.record.id} is {handle.progress().state}.")
+
+
+def replace(options: Namespace) -> None:
+    timeout_s = parsers.seconds(0)(options.timeout)
+    with _connect(options) as handle:
+        old_node_id = _steer(handle, api.Replace(options.rank, options.force))
+        handle.wait_for_replacement(options.rank, old_node_id, timeout_s)
+        print(f"Rank {options.rank} was replaced.")
+
+
+def isolate(options: Namespace) -> None:
+    with _connect(options) as handle:
+        _steer(handle, api.Isolate(options.host, options.force))
+        print(printable(f"{options.host} is isolated. Its nodes move away."))
+
+
+def readmit(options: Namespace) -> None:
+    with _connect(options) as handle:
+        _steer(handle, api.Readmit(options.host))
+        print(printable(f"{options.host} is readmitted."))
+
+
+def check(options: Namespace) -> int:
+    """Returns 1 if a node is slow, or could not be tested."""
+    with _connect(options, CHECK_TIMEOUT_S) as handle:
+        handle.progress().require_running()
+        report = node_check.check_nodes(handle)
+    if not report["nodes"]:
+        raise ClusterError("No node is running, so there is nothing to check.")
+    if options.json:
+        print(json.dumps(report))
+    else:
+        rows = []
+        for rank, results in report["nodes"].items():
+            speeds = [f"{results[name]:.0f}" if name in results else "-" for name in CHECKS]
+            rows.append([str(rank), results["host"], *speeds])
+        print(table(["RANK", "HOST", *(f"{name.upper()} MB/s" for name in CHECKS)], rows))
+        for rank, findings in sorted(report["outliers"].items()):
+            print(printable(f"PROBLEM with rank {rank}: {'; '.join(findings)}"))
+    return 1 if report["outliers"] else 0
+
+
+def _connect(options: Namespace, timeout_s: float = DEFAULT_TIMEOUT_S) -> ClusterHandle:
+    record, _ = locate(options.cluster, options.connection_file)
+    return ClusterHandle.connect(record, timeout_s)
+
+
+def _steer(handle: ClusterHandle, request: Request[Result]) -> Result:
+    """Makes the request. A refusal gives its advice in the words of the command line."""
+    try:
+        return handle.request(request)
+    except ConfigError:
+        raise
+    except ClusterError as refusal:
+        text = str(refusal).replace("force=True", "--force").replace("Call resume()", "Run `zoo-cluster resume`")
+        raise type(refusal)(text) from None
+
+
+def connection_file(options: Namespace) -> None:
+    record = discovery.find(options.cluster)
+    with ClusterHandle.connect(record) as handle:
+        cluster = handle.request(api.GetClientSpec())
+    files.write(options.file, files.ConnectionFile(cluster, record.pid, record.name, record.release))
+    print(printable(f"Wrote {options.file}. Whoever has this file can run code as you on cluster {record.id}."))
+    if all(network.is_loopback(host) for host in cluster.driver_hosts):
+        print("Spark runs in local mode, so the file works only on this host.")
+
+
+def env(options: Namespace) -> None:
+    """With a connection file the token comes from that, and so does not cross the network."""
+    record, from_file = files.locate(options.cluster, options.connection_file)
+    with ClusterHandle.connect(record) as handle:
+        snapshot = handle.request(api.GetStatus())
+        if snapshot.address is None:
+            raise ClusterError(f"The cluster is {snapshot.state}, and has no head now.")
+        token = (from_file or handle.request(api.GetClientSpec())).token
+    variables = ray_options.caller_environment(snapshot.address, os.environ) | ray_options.auth_environment(token)
+    for name, value in variables.items():
+        print(f"export {name}={shlex.quote(value)}")

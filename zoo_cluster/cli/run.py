@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from ..driver import exit_hooks
-from ..driver.progress import say
 from ..driver.spark import borrowing
+from ..driver.startup import say
 from ..owner import OwnedCluster, serving_others
 from ..wire import parsers
 from ..wire.errors import ConfigError, WaitTimeout

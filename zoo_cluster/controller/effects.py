@@ -5,7 +5,7 @@ from functools import partial
 
 from ..wire.calls import Reply, refuse
 from ..wire.messages.client import ClusterStopping, MembershipSettled, Notice, RayletLost, SaveRequested
-from ..wire.messages.launcher import RequestTasks, StartDriverAgent, TaskReleased, WithdrawTasks
+from ..wire.messages.owner import RequestTasks, StartDriverAgent, TaskReleased, WithdrawTasks
 from .clients import Subscribers
 from .core import effects
 from .core.core import Core

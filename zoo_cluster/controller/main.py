@@ -29,7 +29,7 @@ from ..node.linux import host
 from ..storage import node_environment
 from ..storage.service import StorageService
 from ..wire import codec, settings
-from ..wire.messages.launcher import ControllerOrders
+from ..wire.messages.owner import ControllerOrders
 from .service import ControllerService
 
 ENOUGH_OPEN_FILES = 65536

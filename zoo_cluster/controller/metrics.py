@@ -1,27 +1,38 @@
-"""Renders a snapshot in Prometheus's text format."""
+"""Prometheus's text format, for the status page: the cluster's own metrics, and those of Ray's nodes on one page."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+import http.client
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+from ..wire import network
+from ..wire.immutable import immutable
 from ..wire.snapshot import NodeStatus, Snapshot
 from ..wire.states import ClusterState, NodeState
 
 _PREFIX = "zoo_cluster_"
 _LABEL_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+SCRAPE_TIMEOUT_S = 5.0  # half of Prometheus's own default
+MAX_PARALLEL_SCRAPES = 64
+UP = "zoo_cluster_ray_scrape_up"
+_SAMPLE = re.compile(r"([^{\s]+)(?:\{(.*)\})?( [^}]*)")  # name, labels, value
 
 
-class _Sample(NamedTuple):
+@immutable
+class _Sample:
     labels: Mapping[str, object]
     value: float
 
 
-class _Family(NamedTuple):
+@immutable
+class _Family:
     name: str
     about: str
     samples: Iterable[_Sample]
 
 
-class _NodeMetric(NamedTuple):
+@immutable
+class _NodeMetric:
     name: str
     about: str
     read: Callable[[NodeStatus], float]
@@ -114,3 +125,64 @@ def _render(family: _Family, cluster_id: str) -> str:
 
 def _render_labels(labels: Mapping[str, object]) -> str:
     return ",".join(f'{name}="{str(value).translate(_LABEL_ESCAPES)}"' for name, value in labels.items())
+
+
+@immutable
+class Exporter:
+    """One of Ray's metrics ports."""
+
+    node_id: str
+    address: str
+
+
+def exporters_of(snapshot: Snapshot) -> list[Exporter]:
+    return [Exporter(node.id, address) for node in snapshot.nodes for address in node.metrics_addresses]
+
+
+def ray_metrics(exporters: Sequence[Exporter], token: str | None) -> str:
+    """Asks all exporters at once. One that does not answer costs only its own series."""
+    with ThreadPoolExecutor(MAX_PARALLEL_SCRAPES, "zoo_cluster-scrape") as pool:
+        pages = pool.map(lambda exporter: _scrape(exporter.address, token), exporters)
+        return merge(zip(exporters, pages, strict=True))
+
+
+def merge(pages: Iterable[tuple[Exporter, str | None]]) -> str:
+    """Joins pages in Prometheus's text format, which allows each family once and each series once.
+
+    Nodes on one host report equal labels, so each series gets two more that name its exporter.
+    """
+    comments = {UP: {"HELP": f"# HELP {UP} 1 if the exporter answered.", "TYPE": f"# TYPE {UP} gauge"}}
+    samples: dict[str, list[str]] = {UP: []}
+    for exporter, page in pages:
+        origin = f'zoo_node="{exporter.node_id}",zoo_exporter="{exporter.address}"'
+        samples[UP].append(f"{UP}{{{origin}}} {int(page is not None)}")
+        family = ""
+        for line in (page or "").split("\n"):
+            if line.startswith(("# HELP ", "# TYPE ")):
+                _, keyword, family, *_ = line.split(" ", 3)
+                comments.setdefault(family, {}).setdefault(keyword, line)
+            elif not line.startswith("#") and (sample := _SAMPLE.fullmatch(line)):
+                name, labels, value = sample.groups()
+                all_labels = f"{origin},{labels}" if labels else origin
+                samples.setdefault(family, []).append(f"{name}{{{all_labels}}}{value}")
+    lines: list[str] = []
+    for family, family_samples in samples.items():
+        lines += comments.get(family, {}).values()
+        lines += family_samples
+    return "\n".join(lines) + "\n"
+
+
+def _scrape(address: str, token: str | None) -> str | None:
+    """Uses http.client, which ignores the proxy in the environment."""
+    connection = http.client.HTTPConnection(*network.split(address), timeout=SCRAPE_TIMEOUT_S)
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    try:
+        connection.request("GET", "/metrics", headers=headers)
+        response = connection.getresponse()
+        if response.status != http.HTTPStatus.OK:
+            return None
+        return response.read().decode(errors="replace")
+    except (OSError, http.client.HTTPException):
+        return None
+    finally:
+        connection.close()

@@ -13,12 +13,12 @@ from ..wire.calls import Reply
 from ..wire.errors import ClusterError
 from ..wire.messages.agent import FlushOutput, ReadLogs
 from ..wire.messages.client import GetLogs, LogPage
-from ..wire.messages.launcher import KeptLogs
+from ..wire.messages.owner import KeptLogs
 from ..wire.states import NodeState
 from ..wire.views import NodeView
 from .core.queries import Queries
+from .event_log import LogFolder
 from .links import AgentLinks
-from .log_folder import LogFolder
 
 MAX_FILE_CHARS = 32 * 2**10
 MAX_NODE_CHARS = 192 * 2**10

@@ -14,7 +14,7 @@ from ..wire.channel import Channel
 from ..wire.codec import Plain
 from ..wire.connection import Connection
 from ..wire.event_loop import EventLoop
-from ..wire.messages import launcher as messages
+from ..wire.messages import owner as messages
 from .clients import Client
 from .event_log import EventLog
 from .requests import RequestHandler
@@ -24,7 +24,7 @@ ALIVE_CHECK_INTERVAL_S = 1.0
 
 
 class OwnerLink:
-    """Carries orders to the owner's launcher, and passes the owner's calls on as those of any client. Nothing blocks."""
+    """Carries orders to the owner's launcher, and passes its calls on as those of any client. Nothing blocks."""
 
     def __init__(
         self,

@@ -7,14 +7,13 @@ import socket
 from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from typing import NamedTuple
 from urllib.parse import parse_qs
 
 from ..view.card import card
+from ..wire.immutable import immutable
 from ..wire.snapshot import Snapshot
 from ..wire.threaded_server import ThreadedServer
-from .metrics import metrics
-from .ray_metrics import exporters_of, ray_metrics
+from .metrics import exporters_of, metrics, ray_metrics
 
 REQUEST_TIMEOUT_S = 10
 _CONTENT_POLICY = "default-src 'none'; connect-src 'self'; style-src 'unsafe-inline'"
@@ -35,7 +34,8 @@ setInterval(refresh, 2000);
 """
 
 
-class _Route(NamedTuple):
+@immutable
+class _Route:
     content_type: str
     render: Callable[[Snapshot, str], str]  # also takes the nonce that lets the page's script run
 

@@ -20,7 +20,7 @@ from ..wire.calls import Call, refuse
 from ..wire.connection import Connection
 from ..wire.event_loop import EventLoop
 from ..wire.events import EventKind
-from ..wire.messages import launcher as launcher_events
+from ..wire.messages import owner as messages
 from ..wire.messages.agent import AgentHello
 from ..wire.messages.client import ClusterEnded
 from ..wire.messages.task import TaskOffer
@@ -30,16 +30,14 @@ from ..wire.worker import get_within
 from .clients import Client, Subscribers
 from .core.core import Core
 from .effects import Effects
-from .event_log import EventLog
+from .event_log import EventLog, LogFolder
 from .links import AgentLinks, Probes, TaskLinks
 from .listener import Greeting, Listener
-from .log_folder import LogFolder
 from .node_logs import NodeLogCache
 from .owner_link import OwnerLink
-from .presence import Presence
 from .requests import RequestHandler
 from .schedule import MAX_WAIT_S, Schedule
-from .status import StatusSource
+from .status import Presence, StatusSource
 
 SNAPSHOT_TIMEOUT_S = 10.0
 STOP_POLL_S = 0.02
@@ -53,7 +51,7 @@ class ControllerService:
 
     def __init__(
         self,
-        orders: launcher_events.ControllerOrders,
+        orders: messages.ControllerOrders,
         settings: Settings,
         owner_link: socket.socket,
         port: socket.socket,
@@ -109,7 +107,7 @@ class ControllerService:
         for logs in self._node_logs.keepsakes():
             owner.send_patiently(logs)
         failure_logs = self._node_logs.of_last_failed_node()
-        final = launcher_events.FinalState(progress, status.snapshot(), status.snapshot_before_stop(), failure_logs)
+        final = messages.FinalState(progress, status.snapshot(), status.snapshot_before_stop(), failure_logs)
         owner.send_patiently(final)
 
     def snapshot_for_thread(self) -> Snapshot:
@@ -190,20 +188,20 @@ class ControllerService:
         connection.on_close = partial(self._requests.forget, client)
         self._requests.handle(client, first_call)
 
-    def _on_launcher_event(self, event: launcher_events.LauncherEvent) -> None:
+    def _on_launcher_event(self, event: messages.LauncherEvent) -> None:
         core = self._core
         match event:
-            case launcher_events.AllocationChanged():
+            case messages.AllocationChanged():
                 core.observe.allocation_changed(event.allocation)
-            case launcher_events.TasksEnded():
+            case messages.TasksEnded():
                 core.observe.tasks_ended(event.request_ids, event.error, event.executor_id)
-            case launcher_events.ExecutorLost():
+            case messages.ExecutorLost():
                 core.observe.executor_lost(event.executor_id, event.reason)
-            case launcher_events.DriverAgentSpawned():
+            case messages.DriverAgentSpawned():
                 core.observe.driver_agent_spawned(event.node_id, event.error)
-            case launcher_events.LauncherError():
+            case messages.LauncherError():
                 core.command.log(EventKind.ERROR, event.text)
-            case launcher_events.ApplicationEnded():
+            case messages.ApplicationEnded():
                 core.command.stop(event.reason, failed=event.failed)
             case _:
                 refuse(event)

@@ -4,10 +4,10 @@ import json
 import os
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
 
 from ..wire import codec
 from ..wire.errors import ConfigError
+from ..wire.immutable import immutable
 from ..wire.parsers import LAST_PORT
 from ..wire.specs import ClusterSpec
 from . import discovery
@@ -18,7 +18,7 @@ MAX_FILE_BYTES = 2**20
 _REMEDY = "Have the cluster's owner write it again with `zoo-cluster connection-file`."
 
 
-@dataclass(frozen=True)
+@immutable
 class ConnectionFile:
     cluster: ClusterSpec  # as a client's node gets it
     driver_pid: int

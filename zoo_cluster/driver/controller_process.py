@@ -18,7 +18,6 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from ..controller.outlet import Outlet
 from ..node.linux import procs
 from ..wire import codec
 from ..wire.allocation import Shape
@@ -28,8 +27,9 @@ from ..wire.codec import Plain
 from ..wire.errors import ClusterError, StartupError
 from ..wire.events import Event, EventKind
 from ..wire.messages import client as api
-from ..wire.messages import launcher as messages
+from ..wire.messages import owner as messages
 from ..wire.specs import NodeSpec
+from ..wire.worker import Outlet
 from .discovery import ClusterRecord
 from .handle import PATIENT_TIMEOUT_S, LastingHandle
 

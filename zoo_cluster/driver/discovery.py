@@ -1,15 +1,22 @@
-"""Finds this user's running clusters whose driver is on this host."""
+"""Finds this user's running clusters whose driver is on this host. Any of the user's processes may run this.
 
+Each controller keeps `cluster.json` in the folder of the driver's node, so the record goes when that node does. A name
+is reserved by binding an abstract Unix socket, which the kernel frees with the last process that has it.
+"""
+
+import errno
 import os
-from dataclasses import dataclass, field
+import socket
+from dataclasses import field
 
 from ..node.linux import node_dir, procs
-from ..wire.errors import ClusterError, ClusterGone
+from ..wire.errors import ClusterError, ClusterGone, StartupError
+from ..wire.immutable import immutable
 
 LOOPBACK = ("127.0.0.1",)
 
 
-@dataclass(frozen=True)
+@immutable
 class ClusterRecord:
     """What `cluster.json` says of how to reach a controller."""
 
@@ -53,3 +60,24 @@ def find(name_or_id: str | None) -> ClusterRecord:
         ids = ", ".join(record.name or record.id for record in matches)
         raise ClusterError(f"Several clusters run here. Name one of {ids}.")
     return matches[0]
+
+
+def claim(name: str) -> socket.socket:
+    """Returns an abstract Unix socket, which holds the name until it is closed in every process that has it."""
+    holder = socket.socket(socket.AF_UNIX)
+    try:
+        holder.bind(f"\0zoo_cluster-name-{os.geteuid()}-{name}")
+    except OSError as error:
+        holder.close()
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise StartupError(
+            f"A cluster named {name} already runs on this host. Choose another name, "
+            f"or end that one with `zoo-cluster stop -c {name}`."
+        ) from None
+    return holder
+
+
+def require_free(name: str | None) -> None:
+    if name is not None:
+        claim(name).close()

@@ -24,7 +24,7 @@ from ..wire.errors import ClusterError, ClusterGone, WaitTimeout
 from ..wire.event_loop import EventLoop
 from ..wire.events import MAX_KEPT_EVENTS, Event
 from ..wire.messages import client as api
-from ..wire.messages.launcher import FinalState
+from ..wire.messages.owner import FinalState
 from ..wire.snapshot import Snapshot
 from ..wire.states import ClusterState
 from ..wire.views import Progress, Replacement, describe_end

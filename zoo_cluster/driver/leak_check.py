@@ -1,4 +1,7 @@
-"""Notes what a running cluster has on this host, to check afterwards that it is gone."""
+"""Notes what a running cluster has on this host, to check afterwards that it is gone. The demo and pytest's fixture do.
+
+It reads the processes with psutil, so that it does not share a mistake with the agents, which use node/linux/procs.py.
+"""
 
 import os
 from collections.abc import Collection
@@ -8,7 +11,6 @@ import psutil
 
 from ..node.linux import node_dir, procs
 from ..wire.snapshot import Snapshot
-from .process_table import describe, running_processes
 
 
 class LeakCheck:
@@ -66,3 +68,42 @@ def _has_marker(process: psutil.Process, folders: Collection[str]) -> bool:
         return process.environ().get(node_dir.MARKER) in folders
     except (psutil.Error, OSError):  # another user's, or a kernel thread
         return False
+
+
+def running_processes() -> list[psutil.Process]:
+    running = []
+    for pid in psutil.pids():  # not process_iter(), whose cache may hold an earlier process with the same pid
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if _is_running(process):
+                running.append(process)
+    return running
+
+
+def running_children() -> list[psutil.Process]:
+    """Returns the direct children of this process."""
+    running = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if _is_running(child):
+                running.append(child)
+    return running
+
+
+def pids_in_group(pgid: int) -> list[int]:
+    pids = []
+    for process in running_processes():
+        with suppress(OSError):
+            if os.getpgid(process.pid) == pgid:
+                pids.append(process.pid)
+    return sorted(pids)
+
+
+def describe(process: psutil.Process) -> str:
+    return f"{process.name()} (pid {process.pid})"
+
+
+def _is_running(process: psutil.Process) -> bool:
+    """A process shows as a zombie once its main thread has exited, even while its other threads run on."""
+    has_exited = process.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    return not has_exited or process.num_threads() > 1

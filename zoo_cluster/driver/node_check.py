@@ -1,18 +1,19 @@
-"""Times a short test on every node."""
+"""Times a short test on every node, and names those that are much slower than the rest. A client runs this."""
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
+from statistics import median
 from typing import Any
 
 from ..wire.calls import Requester
 from ..wire.errors import ClusterError
 from ..wire.messages.client import ListNodes, MeasureNode
 from ..wire.views import NodeView
-from .outliers import outliers
 
 PEERS_PER_NODE = 2  # so that one slow host does not make its neighbour look slow
 MAX_CONCURRENT_HOSTS = 256
+SLOW_FRACTION = 0.4
 
 
 def check_nodes(cluster: Requester) -> dict[str, Any]:
@@ -51,3 +52,23 @@ def _peers_of(host: str, store_by_host: dict[str, str]) -> list[str]:
     others = ring[position + 1 :] + ring[:position]
     peers = others[:PEERS_PER_NODE] or [host]
     return [store_by_host[peer] for peer in peers]
+
+
+def outliers(speeds: dict[int, dict[str, float]]) -> dict[int, list[str]]:
+    """Returns, by rank, the tests in which a node reached less than SLOW_FRACTION of the typical speed."""
+    found: dict[int, list[str]] = {}
+    tests = {test for results in speeds.values() for test in results}
+    for test in sorted(tests):
+        by_rank = {rank: results[test] for rank, results in speeds.items() if test in results}
+        typical = _typical(list(by_rank.values()))
+        for rank, speed in by_rank.items():
+            if speed < SLOW_FRACTION * typical:
+                found.setdefault(rank, []).append(f"{test}: {speed:.0f} MB/s, against {typical:.0f} elsewhere")
+    return found
+
+
+def _typical(speeds: list[float]) -> float:
+    """Returns the median without the slowest, which would drag down that of a small cluster."""
+    if len(speeds) == 1:
+        return speeds[0]
+    return median(sorted(speeds)[1:])

@@ -1,10 +1,19 @@
-"""Follows a cluster's start until a task has run on every node, and explains a start that fails."""
+"""Waits for a cluster in a user's process: for its start, and later for nodes. It also shows how far a start has come.
 
+The controller's RUNNING is not enough for a caller, who is about to use Ray. So every wait also lasts until this
+process's session has connected, and a start lasts until a task has run on every node.
+"""
+
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
-from ..wire.errors import ClusterError, ConfigError, DoesNotFit, StartupError
+from ..view.card import card
+from ..view.logs import last_output
+from ..view.text import headline
+from ..wire.errors import ClusterError, ConfigError, DoesNotFit, StartupError, WaitTimeout
 from ..wire.events import EventKind
 from ..wire.messages.client import (
     GetEvents,
@@ -19,12 +28,10 @@ from ..wire.messages.client import (
 )
 from ..wire.snapshot import Snapshot
 from ..wire.states import ClusterState, NodeState
-from ..wire.views import Hold, HoldKind, Progress
+from ..wire.views import GroupProgress, Hold, HoldKind, Progress, no_such_group
 from .handle import ClusterHandle
-from .node_logs import last_output
 from .ray import driver
 from .ray_session import RaySession
-from .waiting import Waiter
 
 SAY_WAITING_AFTER_S = 5.0
 SHOW_INTERVAL_S = 0.1
@@ -32,6 +39,7 @@ MAX_NAMED_FAILURES = 5
 PROOF_ATTEMPTS = 3  # a node may be lost, and replaced, just then
 STARTING_HOLD = Hold("init", HoldKind.WORK, ())  # so that auto_stop counts from the end of init()
 ShowProgress = Callable[[Snapshot, str], None]  # also gets what the start is waiting for, once that has taken a while
+SESSION_POLL_S = 0.25
 
 
 def run_a_task_on_every_node(handle: ClusterHandle, timeout_s: float) -> None:
@@ -147,3 +155,101 @@ class Startup:
 
     def _seconds_left(self) -> float:
         return self._deadline - time.monotonic()
+
+
+class Waiter:
+    """Each wait also lasts until the session has followed the cluster, so that the caller can use Ray at once."""
+
+    def __init__(self, handle: ClusterHandle, session: RaySession) -> None:
+        self._handle = handle
+        self._session = session
+
+    def until(self, is_done: Callable[[Progress], bool], timeout_s: float | None, failure: str) -> Progress:
+        started_at = time.monotonic()
+
+        def is_done_and_ready(progress: Progress) -> bool:
+            return is_done(progress) and progress.is_ready
+
+        while True:
+            progress = self._handle.wait_until(is_done_and_ready, timeout_s, failure, started_at)
+            has_followed = self._session.await_generation(progress.generation, SESSION_POLL_S)
+            if self._session.end_reason:
+                raise ClusterError(self._session.end_reason)
+            if has_followed:
+                return progress
+            if timeout_s is not None and time.monotonic() - started_at > timeout_s:
+                raise WaitTimeout(f"{failure} within {timeout_s:g} s: waiting for the driver to connect to Ray")
+
+    def for_nodes(self, count: int | None, timeout_s: float | None, group: str | None = None) -> None:
+        """Waits for `count` nodes, by default each group's MIN. Raises at once if they cannot come."""
+
+        def scopes(progress: Progress) -> Sequence[Progress | GroupProgress]:
+            if group is None:
+                return [progress] if count else list(progress.groups.values()) or [progress]
+            if group not in progress.groups:
+                raise no_such_group(group, progress.groups)
+            return [progress.groups[group]]
+
+        def has_enough(progress: Progress, scope: Progress | GroupProgress) -> bool:
+            needed = count or scope.min_nodes
+            is_beyond_max = needed > scope.max_nodes and not scope.follows_executors
+            if is_beyond_max and timeout_s is None:
+                raise ConfigError(
+                    f"{needed} nodes will never run, because MAX is {scope.max_nodes}. Call scale() first."
+                )
+            if progress.state is ClusterState.PROTECTED and scope.ranked_nodes < needed:
+                raise ClusterError(f"The cluster is PROTECTED: {progress.reason}")
+            return scope.healthy_nodes >= needed
+
+        def all_have_enough(progress: Progress) -> bool:
+            return all(has_enough(progress, scope) for scope in scopes(progress))
+
+        shown_count = count or sum(scope.min_nodes for scope in scopes(self._handle.progress()))
+        of_group = f" of group {group}" if group else ""
+        self.until(all_have_enough, timeout_s, f"{shown_count} nodes{of_group} did not run")
+
+    def for_replacement(self, rank: int, old_node_id: str, timeout_s: float) -> None:
+        self._handle.wait_for_replacement(rank, old_node_id, timeout_s)
+        self.until(lambda progress: True, timeout_s, f"Rank {rank} was not replaced")
+
+
+def say(text: str) -> None:
+    """Writes a line to stderr, unless that is closed or missing."""
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"zoo_cluster: {text}\n")
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+class StartDisplay:
+    """Shows a card that updates itself in a notebook. Elsewhere it is silent, unless the start has to wait."""
+
+    def __init__(self) -> None:
+        self._in_notebook = _in_notebook()
+        self._display: Any = None
+        self._shown_states: object = None
+        self._last_said = ""
+
+    def __call__(self, snapshot: Snapshot, waiting: str) -> None:
+        if self._in_notebook:
+            self._update_card(snapshot, waiting)
+        elif waiting and waiting != self._last_said:
+            self._last_said = waiting
+            say(waiting)
+
+    def _update_card(self, snapshot: Snapshot, waiting: str) -> None:
+        from IPython.display import display
+
+        node_states = [(node.id, node.state) for node in snapshot.nodes]
+        states = (snapshot.state, waiting, node_states)
+        if states == self._shown_states:
+            return
+        self._shown_states = states
+        content = {"text/html": card(snapshot, waiting), "text/plain": headline(snapshot)}
+        if self._display is None:
+            self._display = display(content, raw=True, display_id=True)
+        else:
+            self._display.update(content, raw=True)

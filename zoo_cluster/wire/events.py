@@ -1,11 +1,11 @@
 """Events, and their stored form."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from .errors import ClusterError
-from .records import known_fields
+from .immutable import immutable, known_fields
 from .states import Word
 from .units import format_clock
 
@@ -39,7 +39,7 @@ class EventKind(Word):
     ERROR = "error"
 
 
-@dataclass(frozen=True)
+@immutable
 class Event:
     """One thing that happened to a cluster. `time` is in seconds since the epoch."""
 

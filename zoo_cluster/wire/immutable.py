@@ -1,10 +1,12 @@
-"""Frozen dataclasses that are cheap to define.
+"""The package's one kind of record: frozen dataclasses that are cheap to define.
 
 `dataclass(frozen=True)` compiles six methods for each class. Every agent and every Ray runner defines some sixty
 messages as it starts, which made a cluster's start a tenth slower. These classes share one set of methods instead.
 """
 
 import dataclasses
+from collections.abc import Mapping
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -85,3 +87,8 @@ _SHARED_METHODS = {
     "__setattr__": _refuse_change,
     "__delattr__": _refuse_change,
 }
+
+
+def known_fields(dataclass: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the items that are fields of the dataclass. Those that only a later release knows are left out."""
+    return {field.name: stored[field.name] for field in fields(dataclass) if field.name in stored}

@@ -1,14 +1,14 @@
 """The cluster at one moment. Every view renders this."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 from typing import Any
 
 from .events import Event
-from .records import known_fields
+from .immutable import immutable, known_fields
 from .states import ClusterState, NodeState
 
 
-@dataclass(frozen=True)
+@immutable
 class Member:
     """A node that holds a rank."""
 
@@ -18,7 +18,7 @@ class Member:
     node_id: str  # Ray's, in hex
 
 
-@dataclass(frozen=True)
+@immutable
 class Membership:
     """Who is in the cluster. `rank` is the caller's own: None on the driver's node and on a draining one."""
 
@@ -55,7 +55,7 @@ class Membership:
         return cls(stored["version"], own_rank, members)
 
 
-@dataclass(frozen=True)
+@immutable
 class NodeStatus:
     """One node, and what it uses. Memory is in bytes."""
 
@@ -110,7 +110,7 @@ class NodeStatus:
         return cls(**values)
 
 
-@dataclass(frozen=True)
+@immutable
 class GroupStatus:
     """One group of nodes. `cpus` and `gpus` are those of one node."""
 
@@ -123,7 +123,7 @@ class GroupStatus:
     gpus: int
 
 
-@dataclass(frozen=True)
+@immutable
 class ClientStatus:
     """One Ray job."""
 
@@ -136,7 +136,7 @@ class ClientStatus:
     elapsed: float
 
 
-@dataclass(frozen=True)
+@immutable
 class Snapshot:
     """The cluster's state, nodes, clients and recent events."""
 

@@ -3,13 +3,19 @@
 import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Work = Callable[[], object]
 WAIT_SLICE_S = 0.1
+MAX_BACKLOG_BYTES = 256 * 2**20
+ITEM_OVERHEAD_BYTES = 2**12
+STALL_TIMEOUT_S = 1.0
+CLOSE_TIMEOUT_S = 30.0
 
 
 def get_within(items: "queue.SimpleQueue[Item]", timeout_s: float) -> Item:
@@ -82,3 +88,44 @@ class Worker:
         except BaseException as error:  # also a sys.exit() in a user's hook or log handler
             threading.excepthook(threading.ExceptHookArgs((type(error), error, error.__traceback__, self._thread)))
             return None
+
+
+class Outlet:
+    """Runs writes in order on a thread of its own. While too much is waiting, further ones are dropped."""
+
+    def __init__(self, name: str) -> None:
+        self._worker = Worker(name)
+        self._submitted_bytes = 0
+        self._written_bytes = 0  # only the worker's thread changes this
+
+    def start(self) -> None:
+        self._worker.start()
+
+    @property
+    def is_idle(self) -> bool:
+        return self._written_bytes == self._submitted_bytes
+
+    def submit(self, write: Callable[[], None], size: int = 0) -> bool:
+        """Returns False if the write was dropped."""
+        size += ITEM_OVERHEAD_BYTES
+        if self._submitted_bytes - self._written_bytes + size > MAX_BACKLOG_BYTES:
+            return False
+        self._submitted_bytes += size
+        self._worker.submit(partial(self._write, write, size))
+        return True
+
+    def close(self) -> None:
+        """Waits for the backlog, for as long as it keeps shrinking, up to a limit."""
+        self._worker.stop()
+        deadline = time.monotonic() + CLOSE_TIMEOUT_S
+        while time.monotonic() < deadline:
+            written_before = self._written_bytes
+            has_ended = self._worker.join(STALL_TIMEOUT_S)
+            if has_ended or self._written_bytes == written_before:
+                return
+
+    def _write(self, write: Callable[[], None], size: int) -> None:
+        try:
+            write()
+        finally:
+            self._written_bytes += size

@@ -7,7 +7,7 @@ from ...wire.events import EventKind
 from ...wire.immutable import immutable
 from ...wire.messages.agent import GcsRequest, SetDesiredState, StopAgent
 from ...wire.messages.client import Notice
-from ...wire.messages.launcher import RequestTasks, StartDriverAgent
+from ...wire.messages.owner import RequestTasks, StartDriverAgent
 from ...wire.specs import NodeSpec
 from ...wire.views import NodeView
 

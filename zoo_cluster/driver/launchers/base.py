@@ -10,7 +10,7 @@ from typing import Any
 from ...node import bundle, executor
 from ...node.linux import procs
 from ...wire.allocation import Shape
-from ...wire.messages.launcher import DriverAgentSpawned, LauncherEvent
+from ...wire.messages.owner import DriverAgentSpawned, LauncherEvent
 from ...wire.specs import ClusterSpec, NodeSpec
 from ...wire.worker import Worker
 from ..spark.application import Application

@@ -8,7 +8,7 @@ from ...controller.core import capacity
 from ...node import bundle
 from ...wire import codec
 from ...wire.allocation import Allocation, Shape
-from ...wire.messages.launcher import AllocationChanged, ApplicationEnded, TasksEnded
+from ...wire.messages.owner import AllocationChanged, ApplicationEnded, TasksEnded
 from ...wire.specs import ClusterSpec
 from ..spark.connect import BackgroundCall, ConnectApp, Job
 from .base import Launcher, for_driver_node

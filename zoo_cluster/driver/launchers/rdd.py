@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...node import bundle
 from ...wire import codec
 from ...wire.allocation import Allocation, Shape
-from ...wire.messages.launcher import AllocationChanged, ApplicationEnded, ExecutorLost, LauncherError, TasksEnded
+from ...wire.messages.owner import AllocationChanged, ApplicationEnded, ExecutorLost, LauncherError, TasksEnded
 from ...wire.specs import ClusterSpec
 from ..spark import jobs
 from ..spark.classic import SparkApp, is_stopped

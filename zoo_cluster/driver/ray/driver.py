@@ -143,23 +143,6 @@ def script_path() -> str:
     return os.environ.get("JPY_SESSION_NAME", "(interactive)")
 
 
-def redirect_init(raylet: RayletAddress) -> None:
-    """Makes a script's own ray.init() use this raylet."""
-    import ray
-
-    plain_init = ray.init
-
-    @functools.wraps(plain_init)
-    def init_here(address: str | None = None, **keywords: Any) -> Any:
-        if address not in (None, "auto", raylet.gcs_address):
-            return plain_init(address, **keywords)
-        all_keywords = {**_node_keywords(raylet), **keywords}
-        with pinned(raylet):
-            return plain_init(raylet.gcs_address, **all_keywords)
-
-    ray.init = init_here
-
-
 @contextmanager
 def pinned(raylet: RayletAddress) -> Iterator[None]:
     """Makes `ray.init` choose this raylet.

@@ -1,16 +1,19 @@
-"""Finds the user's Spark application, which is a SparkContext or a Spark Connect session.
+"""Finds the user's Spark application, which is a SparkContext or a Spark Connect session, and runs short jobs on it.
 
 It imports PySpark only inside its functions: a client that attaches may have none, and `pyspark-client` has a part.
 """
 
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ...node import bundle
+from ...wire.allocation import Allocation
 from ...wire.errors import ConfigError
 from . import classic
-from .application import Application
+from .application import Application, Outcome
 from .connect import ConnectApp
 
 
@@ -82,3 +85,20 @@ def variable_of_jvm(name: str) -> str | None:
     SparkContext._ensure_initialized()
     value = SparkContext._jvm.System.getenv(name) or ""
     return value.rstrip("/") or None
+
+
+def settled_allocation(app: Application, timeout: float, *, awaits_executors: bool = True) -> Allocation:
+    """Waits until it is known how many executors there should be, and by default until they are, or the timeout."""
+    deadline = time.monotonic() + timeout
+    while True:
+        allocation = app.allocation()
+        expected = allocation.expected_executors
+        is_complete = expected is not None and (len(allocation.executors) >= expected or not awaits_executors)
+        if is_complete or time.monotonic() > deadline:
+            return allocation
+        time.sleep(0.1)
+
+
+def run_on_executors(app: Application, name: str, *arguments: object, about: str, timeout: float) -> Outcome:
+    """Calls this function of `node/executor_jobs.py` on every executor."""
+    return app.on_executors(bundle.portable("node.executor_jobs", name, *arguments), about, timeout)

@@ -5,25 +5,27 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from ..controller.log_folder import EVENTS_FILE, RUN_FILE
+from ..controller.event_log import EVENTS_FILE, RUN_FILE
 from ..node.linux import node_dir
 from ..wire.errors import ClusterError, ConfigError
 from ..wire.events import Event
+from ..wire.immutable import immutable
 
 _RUN_FOLDER = re.compile(r"\d{8}-\d{6}-(?P<id>[0-9a-f]+)")
 _NODE_FOLDER = re.compile(r"node-(?P<rank>[^-]+)-(?P<id>.+?(?P<number>\d+))")
 _START_FOLDER = re.compile(r"start-(?P<epoch>\d+)")
 
 
-class StoredEvents(NamedTuple):
+@immutable
+class StoredEvents:
     events: list[Event]
     damaged_lines: list[str]  # each as "file, line N"
 
 
-class _Start(NamedTuple):
-    """One start of Ray on one node. They sort from oldest to newest."""
+@immutable
+class _Start:
+    """One start of Ray on one node."""
 
     node_number: int
     epoch: int
@@ -96,7 +98,7 @@ def _starts_in(run: Path) -> list[_Start]:
         for folder in _children(node_folder):
             if start := _START_FOLDER.fullmatch(folder.name):
                 starts.append(_Start(int(node["number"]), int(start["epoch"]), node["rank"], node["id"], folder))
-    return sorted(starts)
+    return sorted(starts, key=lambda start: (start.node_number, start.epoch))
 
 
 def _id_of(run: Path) -> str:
