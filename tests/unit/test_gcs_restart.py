@@ -112,7 +112,7 @@ def test_an_executor_that_goes_during_the_restart_takes_the_store_with_it(fault)
 @pytest.mark.parametrize("fault", ["GCS", "frozen GCS"])
 @pytest.mark.parametrize("settings", [{"gcs_restart": False}, {"recovery": "reschedule"}, {"max_restarts": 0}])
 def test_the_settings_can_rule_it_out(settings, fault):
-    world = running(**settings)
+    world = running(lease_ttl=5, **settings)  # without a restart, a frozen GCS has the lease
     world.break_gcs(fault)
     assert_rebuilt(world.run(30))
     assert not world.said("gcs")
