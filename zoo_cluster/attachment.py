@@ -90,7 +90,7 @@ class AttachedCluster(Cluster):
             raise
 
     def detach_at_shutdown(self) -> None:
-        self.resources.enter_context(session_gates.calling(self._after_shutdown))
+        self.resources.enter_context(session_gates.on_shutdown(self._after_shutdown))
 
     def detach(self) -> None:
         """Leaves Ray, and returns when this client's node is gone. It may be called again."""

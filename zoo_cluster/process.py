@@ -180,14 +180,13 @@ class ProcessMonitor:
         self._to_kill = elsewhere
 
     def _kill_on_executors(self) -> None:
-        from .driver.spark import app
         from .driver.spark import app as spark_app
 
         sc = spark_app.context_of(self.sc)
         if sc is None or spark_app.is_stopped(sc):
             return
         origins = [list(command.origin) for command in self._to_kill]
-        outcome = app.run_on_executors(
+        outcome = spark_app.run_on_executors(
             spark_app.describe(sc), "kill_commands", origins, about="end processes", timeout=CLEAN_UP_TIMEOUT_S
         )
         killed = {index for indices in outcome.results.values() for index in indices}

@@ -94,7 +94,7 @@ def damage(plain, chance):
 
 def test_the_messages_of_every_link_are_found():
     modules = {message.__module__.rpartition(".")[2] for message in MESSAGES}
-    assert modules >= {"agent", "blocks", "calls", "client", "launcher", "task"}
+    assert modules >= {"agent", "blocks", "calls", "client", "owner", "task"}
 
 
 @each_message

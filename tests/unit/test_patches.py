@@ -156,7 +156,7 @@ def enter(manager):
         ("ray.exceptions", "ActorDiedError", lambda: driver.explain_deaths(str)(), "only the events"),
         ("ray._raylet", "sys", lambda: enter(session_gates.interrupting_waits(ClusterError)), "may end the process"),
         ("ray._raylet", "Config", environment.reread, "keeps the settings"),
-        ("ray._private.ray_constants", UV_RUN_SWITCH, lambda: environment.ignore()(), "may need uv"),
+        ("ray._private.ray_constants", UV_RUN_SWITCH, lambda: environment.ignore_uv_run()(), "may need uv"),
     ],
 )
 def test_a_missing_name_costs_one_warning(monkeypatch, module, name, use, cost):
@@ -200,12 +200,12 @@ def test_rays_use_of_uv_is_off_for_a_while_unless_the_user_has_asked_for_it(monk
 
     monkeypatch.setattr(ray._private.ray_constants, UV_RUN_SWITCH, True)
     monkeypatch.delenv(UV_RUN_SWITCH, raising=False)
-    undo = environment.ignore()
+    undo = environment.ignore_uv_run()
     assert switches() == (False, "0")
     undo()
     assert switches() == (True, None)
     monkeypatch.setenv(UV_RUN_SWITCH, "1")
-    environment.ignore()
+    environment.ignore_uv_run()
     assert switches() == (True, "1")
 
 

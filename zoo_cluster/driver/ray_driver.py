@@ -35,7 +35,7 @@ class RayDriver:
         self._gates = SessionGates()
         self._explanation = ""
         self._explained_at = 0.0
-        environment.warn_if_too_late()
+        environment.warn_of_parent_check()
 
     def set_up(self, before_call: Callable[[], None]) -> None:
         """Imports Ray, and has `before_call` run at the start of each of Ray's calls."""
@@ -43,11 +43,11 @@ class RayDriver:
         self._environment.set(options.auth_environment(self._cluster.token))
         self._environment.set({"RAY_ADDRESS": None})
         self._environment.set(options.proxy_exemptions(os.environ))
-        environment.disarm(self._environment)
+        environment.disarm_parent_check(self._environment)
         import_module("ray")
         patches.check_driver()
         environment.reread()
-        self._patches.callback(environment.ignore())
+        self._patches.callback(environment.ignore_uv_run())
         session_gates.guard(before_call)
         self._gates.install(self._patches)
         self._patches.callback(driver.explain_deaths(self._recent_explanation))
@@ -70,7 +70,7 @@ class RayDriver:
         return driver.connected_to() == raylet.gcs_address
 
     def is_connecting_thread(self) -> bool:
-        return threading.current_thread().name == driver.THREAD
+        return threading.current_thread().name == driver.INIT_THREAD
 
     def connect(self, raylet: RayletAddress, is_obsolete: Callable[[], bool], reason: Reason) -> dict[str, Any]:
         """Returns Ray's address info. It gives up once `is_obsolete` is true, and its calls then raise the `reason`."""

@@ -28,7 +28,7 @@ from .call_gate import FORKED_CHILD
 DEFAULT_NAMESPACE = "az"
 # Ray's functions in which a thread may be inside its native code.
 _RAY_CALLS = {"auto_init_wrapper", "get_objects", "_next_sync", "put_object", "_actor_method_call"}
-THREAD = "zoo_cluster-ray-init"
+INIT_THREAD = "zoo_cluster-ray-init"
 INIT_GRACE_S = 1.0  # for the thread to end by itself
 POLL_INTERVAL_S = 0.1
 
@@ -246,7 +246,7 @@ def _init_unless_obsolete(keywords: Mapping[str, Any], is_obsolete: Callable[[],
             except (Exception, SystemExit) as error:
                 outcome.set_exception(error)
 
-    thread = threading.Thread(target=call_init, name=THREAD, daemon=True)
+    thread = threading.Thread(target=call_init, name=INIT_THREAD, daemon=True)
     thread.start()
     try:
         while thread.is_alive() and not is_obsolete():

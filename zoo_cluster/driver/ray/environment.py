@@ -116,7 +116,7 @@ def _before_next_init(step: Callable[[], None]) -> None:
     worker.ensure_token_if_auth_enabled = step_first
 
 
-def ignore() -> Callable[[], None]:
+def ignore_uv_run() -> Callable[[], None]:
     """Keeps Ray from starting workers with uv because the driver runs under `uv run`. Returns how to undo that.
 
     It applies to this process and its children, unless the user has set Ray's switch.
@@ -152,7 +152,7 @@ def count_gpus() -> int:
 # Before 2.61, Ray reads that pid only once, as it is imported.
 
 
-def disarm(environment: Environment) -> None:
+def disarm_parent_check(environment: Environment) -> None:
     """Call this before Ray is imported, or made to read its settings again."""
     global _has_been_disarmed
     environment.set({RAYLET_PID_VARIABLE: str(os.getpid())})
@@ -160,7 +160,7 @@ def disarm(environment: Environment) -> None:
         _has_been_disarmed = True
 
 
-def warn_if_too_late() -> None:
+def warn_of_parent_check() -> None:
     if os.getppid() != 1 or _has_been_disarmed or RAYLET_PID_VARIABLE in os.environ or not _is_ray_imported():
         return
     if versions.minor(sys.modules["ray"].__version__) >= REREADS_RAYLET_PID_SINCE:

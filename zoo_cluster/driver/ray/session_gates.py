@@ -228,7 +228,7 @@ def interrupting_waits(error: Callable[[], BaseException]) -> Iterator[None]:
 
 
 @contextmanager
-def calling(after_shutdown: Callable[[], None]) -> Iterator[None]:
+def on_shutdown(after_shutdown: Callable[[], None]) -> Iterator[None]:
     """Meanwhile, calls `after_shutdown` whenever the user has called `ray.shutdown()`."""
     if not patches.DETACH_AT_SHUTDOWN.available():
         yield

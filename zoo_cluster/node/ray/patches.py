@@ -181,7 +181,7 @@ IGNORE_UV_RUN = Patch(
     reason="Under `uv run` Ray starts every worker with uv, which executors seldom have.",
     needs=("ray._private.ray_constants:RAY_ENABLE_UV_RUN_RUNTIME_ENV",),
     without="under `uv run` the executors may need uv",
-    changes=("ray_constants.* in ignore",),
+    changes=("ray_constants.* in ignore_uv_run",),
 )
 REREAD_SETTINGS = Patch(
     reason="Ray reads its RAY_* variables once, as it is imported.",
