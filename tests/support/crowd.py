@@ -2,11 +2,11 @@
 
 import random
 import socket
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from zoo_cluster.wire import codec, network
-from zoo_cluster.wire.acceptor import Acceptor
 from zoo_cluster.wire.allocation import Allocation, Executor
 from zoo_cluster.wire.calls import Call, Reply
 from zoo_cluster.wire.channel import Channel
@@ -73,14 +73,21 @@ class Crowd:
         self._agents = {}
         self._chance = random.Random(0)
         self._probed = socket.create_server(("127.0.0.1", 0), backlog=4096)
-        self._prober = Acceptor(self.loop, self._probed, socket.socket.close)
+        self._probed.setblocking(False)
+        self.loop.watch(self._probed, self._accept_probes)
+
+    def _accept_probes(self):
+        """All at once: real agents have a port each, whose queue never overflows."""
+        with suppress(BlockingIOError):
+            while True:
+                self._probed.accept()[0].close()
 
     def run(self):
         while self.is_running:
             self.loop.run_once(0.05)
         for each in self._agents.values():
             each.link.close()
-        self._prober.close()
+        self._probed.close()
         self.loop.close()
 
     def start_tasks(self, tasks):

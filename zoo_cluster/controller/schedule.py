@@ -61,11 +61,10 @@ class Schedule:
     @contextmanager
     def timing_pass(self) -> Iterator[None]:
         """The longer a pass takes, the more news gathers for the next."""
-        cpu_before_s = time.thread_time()
+        began_at = time.monotonic()
         yield
-        rest_s = min(MAX_REST_S, REST_PER_PASS_SECOND * (time.thread_time() - cpu_before_s))
         self.advance_clock()
-        self._rest_until = self._core.now + rest_s
+        self._rest_until = self._core.now + min(MAX_REST_S, REST_PER_PASS_SECOND * (time.monotonic() - began_at))
 
     def take_periodic_turn(self) -> bool:
         """Returns True twice a second, for the timeouts that lie outside the core."""

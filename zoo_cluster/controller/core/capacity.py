@@ -154,10 +154,13 @@ class Capacity:
         for order, executor in enumerate(self.allocation.executors.values()):
             for added in range(self.free_places(executor, group)):
                 neighbours = on_host.get(executor.host, 0)
-                avoided = executor.id in self._exclusions.avoided
-                tenants = self._tenants.get(executor.id, _NO_TENANTS).count + added
-                queue.append((avoided, executor.host in failed_hosts, tenants, neighbours, order, executor))
                 on_host[executor.host] = neighbours + 1
+                tenants = self._tenants.get(executor.id, _NO_TENANTS).count + added
+                flaws = (executor.id in self._exclusions.avoided, executor.host in failed_hosts, tenants, neighbours)
+                if any(flaws):
+                    queue.append((*flaws, order, executor))
+                else:
+                    yield executor  # none can be better, so a small batch need not look at every executor
         heapq.heapify(queue)
         while queue:
             yield heapq.heappop(queue)[-1]

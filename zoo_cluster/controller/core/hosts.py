@@ -5,6 +5,7 @@ other hosts are usable, and its failures then no longer count towards PROTECTED.
 once if the cluster needs it.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from ...wire.allocation import Allocation
@@ -273,11 +274,12 @@ def _can_reach_min(allocation: Allocation, group: NodeGroup, hosts: set[str]) ->
     """Counts places as if the executors were empty: the nodes that are there count towards MIN too."""
     if capacity.can_grow(allocation, group.shape):
         return True
+    usable = [each for each in allocation.executors.values() if each.host in hosts]
+    sizes = Counter((each.cores, len(each.gpus)) for each in usable if each.profile == group.shape.executor)
     places = 0
-    for executor in allocation.executors.values():
-        if executor.host in hosts and executor.profile == group.shape.executor:
-            room = capacity.executor_room(group.shape, allocation, executor.cores, len(executor.gpus))
-            places += capacity.nodes_that_fit(group.shape, allocation, room)
+    for (cores, gpus), count in sizes.items():
+        room = capacity.executor_room(group.shape, allocation, cores, gpus)
+        places += count * capacity.nodes_that_fit(group.shape, allocation, room)
     return places >= group.min_nodes
 
 
