@@ -1,6 +1,8 @@
 """The keeper with real block stores on the loopback. Only the controller and Ray's references are faked."""
 
 import socket
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -97,3 +99,17 @@ def test_unused_blocks_are_deleted_also_on_a_node_that_was_restarting(cluster):
     wait_for(lambda: cluster.holders() == {"b"} and not cluster.held)
     cluster.change("b", address=address)
     wait_for(lambda: not cluster.holders())
+
+
+def test_a_client_without_pyspark_starts_its_transfers():
+    code = """
+import sys
+sys.modules["pyspark"] = None
+from zoo_cluster.data.frames.transfer import DataTransfer
+from zoo_cluster.data.streaming.service import Streaming
+transfer = DataTransfer(None, None, "secret", 1, None)
+transfer.start()
+transfer.from_spark([])
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "ConfigError: from_spark needs a DataFrame" in ended.stderr

@@ -27,7 +27,7 @@ from ..wire.messages.storage import (
     DeleteFile,
     EmptyDir,
     Endpoint,
-    Entry,
+    FileEntry,
     ListDir,
     Move,
     Stat,
@@ -350,7 +350,7 @@ class _InputStream(io.BufferedReader):
         return buffer
 
 
-def _file_info(path: str, entry: Entry | None) -> FileInfo:
+def _file_info(path: str, entry: FileEntry | None) -> FileInfo:
     if entry is None:
         return FileInfo(path, FileType.NotFound)
     if entry.is_dir:

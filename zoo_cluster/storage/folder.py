@@ -23,7 +23,7 @@ from ..wire.messages.storage import (
     DeleteDir,
     DeleteFile,
     EmptyDir,
-    Entry,
+    FileEntry,
     ListDir,
     Located,
     Move,
@@ -142,7 +142,7 @@ class Folder:
         StagedFile(os.path.join(path, "probe")).discard()
         self.run(ListDir(path, recursive=False))  # for what killed processes have left
 
-    def run(self, operation: Operation) -> list[Entry]:
+    def run(self, operation: Operation) -> list[FileEntry]:
         match operation:
             case Stat(paths):
                 return list(self._stat(paths))
@@ -206,12 +206,12 @@ class Folder:
             raise FileNotFoundError(errno.ENOENT, "The folder for this file does not exist", path)
         return path
 
-    def _stat(self, paths: list[str]) -> Iterator[Entry]:
+    def _stat(self, paths: list[str]) -> Iterator[FileEntry]:
         for path in paths:
             with suppress(FileNotFoundError, NotADirectoryError):
                 yield entry_of(path, os.stat(self._confine(path, writable=False)))
 
-    def _list(self, path: str, recursive: bool) -> Iterator[Entry]:
+    def _list(self, path: str, recursive: bool) -> Iterator[FileEntry]:
         for name in sorted(os.listdir(self._confine(path, writable=False))):
             child = os.path.join(path, name)
             if name.startswith(HIDDEN_PREFIX):
@@ -257,8 +257,8 @@ class Folder:
                 staged.discard()
 
 
-def entry_of(path: str, status: os.stat_result) -> Entry:
-    return Entry(path, stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime_ns)
+def entry_of(path: str, status: os.stat_result) -> FileEntry:
+    return FileEntry(path, stat.S_ISDIR(status.st_mode), status.st_size, status.st_mtime_ns)
 
 
 def _make_probe(folder: str, undo: ExitStack) -> str | None:

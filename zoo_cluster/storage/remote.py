@@ -22,7 +22,7 @@ from ..wire.messages.storage import (
     Download,
     Endpoint,
     Entries,
-    Entry,
+    FileEntry,
     Locate,
     Located,
     Operation,
@@ -89,13 +89,13 @@ class StorageServer(StreamServer):
             staged.discard()
 
 
-def _send_result(stream: Stream, entries: list[Entry]) -> None:
+def _send_result(stream: Stream, entries: list[FileEntry]) -> None:
     for start in range(0, len(entries), ENTRIES_PER_PAGE):
         stream.send(Entries(entries[start : start + ENTRIES_PER_PAGE]))
     stream.send(Done())
 
 
-def _receive_result(stream: Stream) -> list[Entry]:
+def _receive_result(stream: Stream) -> list[FileEntry]:
     entries = []
     while isinstance(page := stream.receive(Entries | Done), Entries):
         entries += page.entries
@@ -111,7 +111,7 @@ class RemoteFolder:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
 
-    def run(self, operation: Operation) -> list[Entry]:
+    def run(self, operation: Operation) -> list[FileEntry]:
         stream, entries = self._request(operation)
         stream.close()
         return entries
@@ -132,7 +132,7 @@ class RemoteFolder:
             stream.send(Done())
             stream.receive(Done)  # the probe is gone, so the caller's next listing does not show it
 
-    def _request(self, request: StorageRequest) -> tuple[Stream, list[Entry]]:
+    def _request(self, request: StorageRequest) -> tuple[Stream, list[FileEntry]]:
         with ExitStack() as on_failure:
             stream = on_failure.enter_context(self._connect())
             stream.send(request)

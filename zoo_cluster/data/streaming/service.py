@@ -114,7 +114,7 @@ class Streaming:
 
     def _start(self, app: Application, holds_nodes: bool) -> Dispatcher:
         # Not at the top: it imports Ray, which reads its settings as it is imported.
-        from .supervisor import RayActors, Supervisor
+        from .supervisor import PoolSupervisor, RayActors
 
         listener, hosts = self._open_port(app)
         port = listener.getsockname()[1]
@@ -122,7 +122,7 @@ class Streaming:
         arguments = codec.to_plain([address, self._spec.port_range, self._spec.named_ports])
         serve = bundle.portable("data.streaming.actor", "serve", *arguments)
         dispatcher = Dispatcher(listener, address)
-        supervisor = Supervisor(
+        supervisor = PoolSupervisor(
             self._cluster, self._settings, dispatcher, RayActors(serve), may_borrow_slots=holds_nodes
         )
         self._on_close.callback(supervisor.close)

@@ -85,7 +85,7 @@ class RayActors:
         return None
 
 
-class Supervisor:
+class PoolSupervisor:
     """Ray and the controller can block, so it calls neither while it holds the dispatcher's lock.
 
     `may_borrow_slots` is for tasks of the cluster's own application: only their executors can start a missing node.

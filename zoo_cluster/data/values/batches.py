@@ -18,7 +18,7 @@ import pyarrow as pa
 from ...wire.errors import ConfigError
 from . import arrays, conversion, restoring
 from .arrays import UnknowableValue
-from .restoring import Origin
+from .restoring import Shortfalls
 
 _NO_ARROW_TYPE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 FromTable = Callable[[pa.Table], Any]
@@ -98,7 +98,7 @@ class Batch:
                 raise
             except _NO_ARROW_TYPE:
                 pass  # Ray pickles such objects
-        return restoring.restore(arrays.to_array(by_ray(name, values)), None, self._origin_of(name, values))
+        return restoring.restore(arrays.to_array(by_ray(name, values)), None, self._shortfalls_of(name, values))
 
     def _is_for_ray(self, name: str, values: Any) -> bool:
         """Tensors are, and new columns of lists or dicts, so that the next step gets them as on any other Dataset."""
@@ -126,7 +126,7 @@ class Batch:
             source = None  # the schema asks for the rounding
         hint = wanted or (None if source is None else source.type)
         array = pa.array(values) if _has_pandas_type(values) else values
-        return restoring.restore(arrays.to_array(array, hint, source), source, self._origin_of(name, values))
+        return restoring.restore(arrays.to_array(array, hint, source), source, self._shortfalls_of(name, values))
 
     def _source(self, name: str) -> Any:
         """Returns None for a new column."""
@@ -152,8 +152,8 @@ class Batch:
             return False
         return values.dtype == given.dtype == object and values.ndim == 1 and values.tobytes() == given.tobytes()
 
-    def _origin_of(self, name: str, values: Any) -> Origin:
-        return Origin(
+    def _shortfalls_of(self, name: str, values: Any) -> Shortfalls:
+        return Shortfalls(
             was_numpy=self._as_given(name) is not None,
             lacks_widths=_holds_objects(values),
             lacks_nulls=arrays.is_pandas(values, "Series") and not _has_pandas_type(values),

@@ -10,7 +10,7 @@ from ...wire import codec
 from ...wire.allocation import Allocation, Shape
 from ...wire.messages.launcher import AllocationChanged, ApplicationEnded, TasksEnded
 from ...wire.specs import ClusterSpec
-from ..spark.connect import BackgroundCall, ConnectApp, Job
+from ..spark.connect import BackgroundCall, ConnectApp, ConnectJob
 from .base import Launcher, for_driver_node
 
 POLL_S = 0.1
@@ -28,7 +28,7 @@ class ConnectLauncher(Launcher):
         self._app = app
         self._cluster = cluster
         self._on_first_job = on_first_job
-        self._jobs: dict[Job, list[str]] = {}  # with their request ids
+        self._jobs: dict[ConnectJob, list[str]] = {}  # with their request ids
         self._allocation: Allocation | None = None
         self._has_launched = False
         self._session = _SessionWatch(app, cluster.lease_ttl)
@@ -54,7 +54,7 @@ class ConnectLauncher(Launcher):
         if allocation.expected_executors is None:
             self._on_first_job()
 
-    def _report_job_end(self, job: Job) -> None:
+    def _report_job_end(self, job: ConnectJob) -> None:
         request_ids = tuple(self._jobs.pop(job))
         self._padding.remove(request_ids)
         error = job.error()
@@ -70,14 +70,14 @@ class ConnectLauncher(Launcher):
         request_ids = [*tasks, *(uuid.uuid4().hex for _ in range(spares))]
         serve = bundle.portable("node.task", "serve", codec.to_plain(self._cluster), group)
         profile = self._app.profiles.for_tasks_of(shape)
-        job = Job(self._app.context, len(request_ids), lambda index: serve(request_ids[index]), profile)
+        job = ConnectJob(self._app.context, len(request_ids), lambda index: serve(request_ids[index]), profile)
         self._jobs[job] = request_ids
         self._padding.add(request_ids, shape)
         self._has_launched = True
         self._on_first_job()
 
-    def _start_empty_tasks(self, count: int, shape: Shape) -> Job:
-        return Job(self._app.context, count, lambda index: None, self._app.profiles.for_tasks_of(shape))
+    def _start_empty_tasks(self, count: int, shape: Shape) -> ConnectJob:
+        return ConnectJob(self._app.context, count, lambda index: None, self._app.profiles.for_tasks_of(shape))
 
     def _count_tasks(self, needed: int, shape: Shape) -> int:
         """Once some executors are taken, a task can reach the right one only if every one gets a task.

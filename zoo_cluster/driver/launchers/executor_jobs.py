@@ -4,7 +4,7 @@ import time
 
 from ...node import bundle
 from ...wire.allocation import Allocation
-from ..spark.application import Application, Outcome
+from ..spark.application import Application, ExecutorResults
 
 
 def settled_allocation(app: Application, timeout: float, *, awaits_executors: bool = True) -> Allocation:
@@ -19,5 +19,5 @@ def settled_allocation(app: Application, timeout: float, *, awaits_executors: bo
         time.sleep(0.1)
 
 
-def run(app: Application, name: str, *arguments: object, about: str, timeout: float) -> Outcome:
+def run(app: Application, name: str, *arguments: object, about: str, timeout: float) -> ExecutorResults:
     return app.on_executors(bundle.portable("node.executor_jobs", name, *arguments), about, timeout)

@@ -26,7 +26,7 @@ class ExecutorCounts:
 
 
 @immutable
-class Outcome:
+class ExecutorResults:
     """Of some work on every executor."""
 
     results: dict[str, Any]  # by executor
@@ -56,7 +56,7 @@ class Application(ABC):
         """Returns what the application has now, and what it can get. Raises if it has ended."""
 
     @abstractmethod
-    def on_executors(self, work: Callable[[], Any], description: str, timeout_s: float) -> Outcome:
+    def on_executors(self, work: Callable[[], Any], description: str, timeout_s: float) -> ExecutorResults:
         """Tries to call `work` on each executor. It returns its executor's id and a plain result."""
 
     @abstractmethod

@@ -14,7 +14,7 @@ from ...wire.allocation import Allocation, Executor
 from ...wire.errors import StartupError
 from . import conf as spark_conf
 from . import jobs
-from .application import Application, ExecutorCounts, Outcome
+from .application import Application, ExecutorCounts, ExecutorResults
 from .executors import ExecutorList, count_on_standalone
 
 
@@ -94,12 +94,12 @@ class SparkApp(Application):
     def count_active_jobs(self) -> int:
         return len(self.scala.statusTracker().getActiveJobIds())
 
-    def on_executors(self, work: Callable[[], Any], description: str, timeout_s: float) -> Outcome:
+    def on_executors(self, work: Callable[[], Any], description: str, timeout_s: float) -> ExecutorResults:
         executors = self.allocation().executors
         own = [executor for executor in executors.values() if executor.profile is None]  # plain tasks reach no other
         results, error = jobs.on_executors(self, [executor.id for executor in own], work, description, timeout_s)
         missed_hosts = {executor.host for executor in own if executor.id not in results}
-        return Outcome(results, sorted(missed_hosts), error)
+        return ExecutorResults(results, sorted(missed_hosts), error)
 
     def allocation(self) -> Allocation:
         if self.context._jsc is None or self.scala.isStopped():

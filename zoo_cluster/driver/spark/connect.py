@@ -22,7 +22,7 @@ from ...node import bundle, versions
 from ...wire import network
 from ...wire.allocation import Allocation, Executor
 from ...wire.errors import StartupError
-from .application import Application, ExecutorCounts, Outcome
+from .application import Application, ExecutorCounts, ExecutorResults
 from .jobs import explain
 
 OLDEST_SPARK = (4, 0)
@@ -63,10 +63,10 @@ class ConnectApp(Application):
     def heap(self, role: str) -> int:
         return 0 if role == "driver" else super().heap(role)
 
-    def on_executors(self, work: Callable[[], Any], description: str, timeout_s: float) -> Outcome:
+    def on_executors(self, work: Callable[[], Any], description: str, timeout_s: float) -> ExecutorResults:
         deadline = time.monotonic() + timeout_s
         results, error = on_executors(self.context, work, lambda: time.monotonic() > deadline)
-        return Outcome(results, [], error)
+        return ExecutorResults(results, [], error)
 
     def allocation(self) -> Allocation:
         """Lists no executor, because such a list would never be brought up to date."""
@@ -171,7 +171,7 @@ class BackgroundCall:
             self._has_ended.set()
 
 
-class Job:
+class ConnectJob:
     """Runs `task(index)` in `count` tasks. A task's result must be plain."""
 
     def __init__(self, session: Any, count: int, task: Callable[[int], Any], profile: Any = None) -> None:
@@ -240,7 +240,7 @@ def on_executors(
     results: dict[str, Any] = {}
     count = default_parallelism(session)
     while count <= MAX_TASKS:
-        job = Job(session, count, lambda index: work())
+        job = ConnectJob(session, count, lambda index: work())
         try:
             while not job.is_done(wait_s=0.05):
                 if is_over():

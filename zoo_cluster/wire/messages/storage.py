@@ -37,7 +37,7 @@ class Stamp:
 
 
 @immutable
-class Entry:
+class FileEntry:
     path: str
     is_dir: bool
     size: int
@@ -145,7 +145,7 @@ class Grant(Message):
 
 @immutable
 class Entries(Message):
-    entries: list[Entry]
+    entries: list[FileEntry]
 
 
 Operation = Stat | ListDir | CreateDir | DeleteDir | EmptyDir | DeleteFile | Move | Copy
