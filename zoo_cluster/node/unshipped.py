@@ -56,7 +56,7 @@ class UnshippedFinder:
 
         name = self._package.__name__
         elsewhere = [entry for entry in sys.path if f"{entry}/{name}" not in self._package.__path__]
-        for finder in sys.meta_path:
+        for finder in (each for each in sys.meta_path if hasattr(each, "find_spec")):  # an old library's may lack it
             spec = finder.find_spec(name, elsewhere if finder is PathFinder else None)
             if spec and spec.loader and spec.origin and spec.origin.endswith("__init__.py"):
                 installed = module_from_spec(spec)
