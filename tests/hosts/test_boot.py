@@ -77,7 +77,7 @@ def test_workers_get_the_spark_tasks_folder_and_py_files_but_not_its_thread_limi
 
 
 @pytest.mark.corner
-@pytest.mark.parametrize("fast_start", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.parametrize("fast_start", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_objects_spill_to_sparks_local_dirs(start, fast_start):
     ctx = start(object_store_memory="80MiB", fast_start=fast_start)
     node = work.members(ctx)[1]
@@ -163,7 +163,6 @@ def test_speculative_and_retried_tasks_add_no_node(sc, start):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_new_application_gets_a_node_on_each_executor_that_is_still_to_come():
     from pyspark import SparkConf, SparkContext
 

@@ -182,7 +182,7 @@ class TestOnOneServer:
             baseline.await_nothing_left(but=[lab.process("driver", each.pid) for each in (closes, stays)])
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_with_dynamic_allocation_a_gpu_group_comes_from_zero_and_an_expired_session_ends_it_all(baseline):
     """The GPUs are only declared."""
     server = connect.server(
@@ -204,7 +204,7 @@ def test_with_dynamic_allocation_a_gpu_group_comes_from_zero_and_an_expired_sess
         baseline.await_nothing_left(but=[lab.process("driver", program.pid)])
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_script_with_its_own_local_server_ends_without_stop_though_it_holds_a_dataframe(baseline):
     script = """
 from pyspark.sql import SparkSession

@@ -64,8 +64,8 @@ def proxy():
     [
         pytest.param({}, id="on demand"),
         pytest.param({"fast_start": False}, id="ray start"),
-        pytest.param({"include_webui": True}, id="dashboard", marks=pytest.mark.long),
-        pytest.param({"fast_start": False, "include_webui": True}, id="ray start, dashboard", marks=pytest.mark.long),
+        pytest.param({"include_webui": True}, id="dashboard"),
+        pytest.param({"fast_start": False, "include_webui": True}, id="ray start, dashboard"),
     ],
 )
 def test_only_the_users_own_call_reaches_a_proxy(sc, proxy, settings):

@@ -45,7 +45,7 @@ def test_a_node_that_has_used_up_its_restarts_moves_to_another_executor(start):
 
 @pytest.mark.parametrize(
     "victim",
-    ["gcs_server", pytest.param("raylet", marks=[slow, pytest.mark.long]), pytest.param("executor", marks=slow)],
+    ["gcs_server", pytest.param("raylet", marks=slow), pytest.param("executor", marks=slow)],
 )
 @pytest.mark.corner
 def test_a_lost_head_is_rebuilt_and_the_driver_goes_on(start, victim, tmp_path):
@@ -73,7 +73,6 @@ def test_a_lost_head_is_rebuilt_and_the_driver_goes_on(start, victim, tmp_path):
 
 
 @slow
-@pytest.mark.long
 def test_the_driver_lives_through_90_seconds_without_a_head_and_starts_no_ray_of_its_own(sc):
     body = """
         import ray, zoo_cluster
@@ -124,7 +123,7 @@ def test_a_head_on_the_driver_is_rebuilt_after_its_agent_is_killed(start):
 @slow
 @pytest.mark.corner
 @pytest.mark.parametrize("step", ["connect", "listen_error_messages"])
-@pytest.mark.parametrize("gcs_restart", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("gcs_restart", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_gcs_that_dies_while_the_driver_connects_is_replaced(sc, step, gcs_restart):
     script = """
     import threading
@@ -204,7 +203,6 @@ def test_the_rank_of_a_host_that_is_gone_for_good_moves(start, fault):
 
 
 @slow
-@pytest.mark.long
 def test_a_head_whose_host_goes_silent_is_rebuilt_elsewhere(start):
     ctx = start(num_ray_nodes="1:2", lease_ttl=4)
     head, other = ctx.wait_for_nodes(2, 60).nodes[:2]

@@ -119,7 +119,7 @@ def test_a_job_outlives_a_killed_gcs_a_frozen_one_and_the_heads_raylet(start, ca
 
 
 @slow
-@pytest.mark.parametrize("fast_start", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.parametrize("fast_start", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_head_on_the_driver_keeps_its_gcs_until_the_store_is_damaged(start, fast_start):
     ctx = start(gcs_restart=True, head="driver", fast_start=fast_start)
     _, worker, head = ctx.status().nodes
@@ -157,7 +157,6 @@ def test_a_head_that_cannot_keep_a_store_runs_without_one(start):
 
 
 @slow
-@pytest.mark.long
 def test_a_paused_cluster_ends_the_session_and_starts_its_gcs_again_when_it_is_resumed(start):
     ctx = start(gcs_restart=True)
     head, worker = work.members(ctx)
@@ -176,7 +175,6 @@ def test_a_paused_cluster_ends_the_session_and_starts_its_gcs_again_when_it_is_r
 
 
 @slow
-@pytest.mark.long
 @pytest.mark.spark(python="full")
 def test_rays_tools_keep_their_address_and_see_new_work(start):
     ctx = start(gcs_restart=True)

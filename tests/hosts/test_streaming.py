@@ -322,14 +322,12 @@ def test_it_never_deadlocks_on_cpus_gpus_or_slots(spark, start):
         tagged(start(slots="reserve"), df)
 
 
-@pytest.mark.long
 def test_a_batch_that_kills_every_actor_fails_its_job(spark, start):
     ctx = start()
     with pytest.raises(PySparkException, match="lost 4 actors on one batch"):
         tagged(ctx, spark.range(0, 1, 1, 1), lambda batch: os._exit(1)).collect()
 
 
-@pytest.mark.long
 @pytest.mark.spark(
     python="full",
     spark__speculation="true",
@@ -353,7 +351,6 @@ def test_a_speculative_task_doubles_no_row(spark, start, folder):
     assert (folder / "0-1").exists()
 
 
-@pytest.mark.long
 def test_batches_leave_a_frozen_node_which_closes_no_link(spark, start, folder):
     ctx = start(lease_ttl=5)
     frozen = []
@@ -372,7 +369,6 @@ def test_batches_leave_a_frozen_node_which_closes_no_link(spark, start, folder):
                 process.resume()
 
 
-@pytest.mark.long
 def test_autoscale_adds_a_node_for_actors_while_tasks_fill_every_slot(spark, start, folder):
     ctx = start(num_ray_nodes="1:2", autoscale=True)
     mapped = tagged(ctx, spark.range(0, 120, 1, 12), gate(folder), concurrency=2, num_cpus=2)
@@ -385,7 +381,6 @@ def test_autoscale_adds_a_node_for_actors_while_tasks_fill_every_slot(spark, sta
         assert ids(job.result()) == list(range(120))
 
 
-@pytest.mark.long
 def test_auto_stop_waits_for_a_task_whose_actors_have_gone(spark, start):
     def pause_halfway(batches):
         for index, batch in enumerate(batches):

@@ -31,7 +31,6 @@ def test_with_a_low_allocation_ratio_nodes_and_jobs_get_executors_and_give_them_
     assert [row.id for row in back.collect()] == list(range(10))
 
 
-@pytest.mark.long
 @pytest.mark.skipif(pyspark.__version__.startswith("3."), reason="Spark Connect needs Spark 4")
 def test_a_low_allocation_ratio_holds_up_nothing_under_spark_connect():
     script = """

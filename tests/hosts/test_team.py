@@ -23,7 +23,6 @@ from zoo_cluster.wire import codec
 from zoo_cluster.wire.snapshot import Snapshot
 
 pytestmark = pytest.mark.slow
-long = pytest.mark.long
 PRELUDE = """
 import os, sys, time
 import ray, zoo_cluster
@@ -245,7 +244,6 @@ def test_a_colleague_elsewhere_has_the_owners_calls_with_a_spark_and_files_of_th
         wait_for(lambda: not lab.stored_blocks() and not client_nodes(), 20)
 
 
-@long
 def test_a_client_elsewhere_scales_runs_ray_data_and_has_its_raylet_restarted(team):
     body = f"""
         info = {team.join}
@@ -278,7 +276,6 @@ def test_a_client_elsewhere_scales_runs_ray_data_and_has_its_raylet_restarted(te
     assert status().generation == 1, "the others were not disturbed"
 
 
-@long
 def test_ray_job_submit_works_from_another_host(team):
     job = "import ray; ray.init(); print('the job got', ray.get(ray.remote(lambda: 42).remote()))"
     script = 'eval "$(zoo-cluster env --connection-file "$1")" && ray job submit -- "$2" -c "$3"'
@@ -287,7 +284,6 @@ def test_ray_job_submit_works_from_another_host(team):
     )
 
 
-@long
 def test_a_client_that_cannot_be_reached_or_cannot_connect_is_told_why_and_harms_nobody(team):
     body = """
         try:
@@ -305,7 +301,6 @@ def test_a_client_that_cannot_be_reached_or_cannot_connect_is_told_why_and_harms
     assert (status().state, status().generation, client_nodes()) == ("RUNNING", generation, [])
 
 
-@long
 def test_another_account_needs_the_file_and_brings_a_node(team):
     env = os.environ | {"HOME": "/nonexistent", "PYTHONPATH": f"{ROOT}:{sysconfig.get_path('purelib')}"}
     nobody = {"user": 65534, "group": 65534, "cwd": "/", "env": env}
@@ -329,7 +324,6 @@ def test_another_account_needs_the_file_and_brings_a_node(team):
     assert (team.folder / "results/from nobody").exists()
 
 
-@long
 def test_a_client_whose_link_breaks_gets_an_error_and_can_attach_again(team):
     body = f"""
         {team.join}
@@ -396,7 +390,6 @@ def test_clients_outlive_a_lost_head_and_get_an_error_when_the_cluster_is_killed
     assert "has ended, or cannot" in command("status", "--connection-file", team.file, host="host1", status=3)
 
 
-@long
 def test_a_failed_start_shows_its_error_and_leaves_nothing(alone, tmp_path):
     said = command(*start_flags("bad"), "--pre-hook", "echo no licence; exit 3", "--log-dir", tmp_path, status=1)
     assert "no licence" in said
@@ -404,7 +397,6 @@ def test_a_failed_start_shows_its_error_and_leaves_nothing(alone, tmp_path):
     assert "FAILED" in command("events", "--log-dir", tmp_path, "-c", "bad")
 
 
-@long
 def test_an_interrupted_start_leaves_nothing(alone):
     interruptible = ["env", "--default-signal=INT", "zoo-cluster"]  # a shell's background job ignores SIGINT
     with Program([*interruptible, *start_flags("late"), "--pre-hook", "sleep 600"]) as starting:
@@ -414,7 +406,6 @@ def test_an_interrupted_start_leaves_nothing(alone):
         assert alone.left() == []
 
 
-@long
 def test_spark_submit_runs_it_in_the_foreground_until_sigterm(alone, tmp_path):
     (script := tmp_path / "cluster.py").write_text("from zoo_cluster.cli import main; raise SystemExit(main())")
     flags = ["start", "--foreground", "--name", "team", "--auto-stop", "none"]
@@ -427,7 +418,6 @@ def test_spark_submit_runs_it_in_the_foreground_until_sigterm(alone, tmp_path):
         assert "stops by itself" not in submitted.output
 
 
-@long
 def test_auto_stop_fires_after_ray_data_and_ray_train(alone, tmp_path):
     body = """
         import ray.train.v2.api.data_parallel_trainer as trainers
@@ -448,7 +438,6 @@ def test_auto_stop_fires_after_ray_data_and_ray_train(alone, tmp_path):
         assert cluster.wait(30) == 0
 
 
-@long
 def test_a_global_cluster_blocks_until_it_is_interrupted(alone):
     body = """
         from zoo_cluster.spark import setup_global_ray_cluster

@@ -21,8 +21,8 @@ time.sleep(600)
     ("subcommand", "number"),
     [
         ("start", signal.SIGKILL),
-        pytest.param("start", signal.SIGTERM, marks=pytest.mark.long),
-        pytest.param("run", signal.SIGKILL, marks=pytest.mark.long),
+        ("start", signal.SIGTERM),
+        ("run", signal.SIGKILL),
     ],
 )
 def test_a_killed_jvm_makes_the_command_exit_with_1(tmp_path, subcommand, number):

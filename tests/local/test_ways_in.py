@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
         ("quickstart", "sum of squares: 328350"),
         ("elasticity", r"ranks: \[0, 1, 2\]"),
         ("recovery", r"(?s)squares: 2470.*SIGKILL.*squares: 2470.*GCS is back.*lost its Ray session.*rebuild: 49"),
-        pytest.param("etl_to_training", r"held-out accuracy: 0.9\d+ of 114 rows", marks=pytest.mark.long),
+        ("etl_to_training", r"held-out accuracy: 0.9\d+ of 114 rows"),
     ],
 )
 def test_a_notebook_runs_in_a_real_kernel(tmp_path, name, printed):
@@ -137,13 +137,9 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
 
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python\n" in page.read_text()]
-FIRST_PAGES = ("README.md", "getting-started.md")
 
 
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(page, id=page.name, marks=[] if page.name in FIRST_PAGES else pytest.mark.long) for page in PAGES],
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manuals_examples_run(tmp_path, page):
     """A page's `python` blocks run as one program. Blocks marked `py` need a cluster that the page describes."""
     (script := tmp_path / "example.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())))

@@ -30,6 +30,7 @@ NO_PATCHES = {
     *("sys.argv", "sys.executable", "start.epilog", "lexer.quotes", "lexer.commenters", "lexer.whitespace_split"),
     *("_this_thread.in_signal_handler", "_searching.is_on", "cls.* in immutable", "unknown._name_", "unknown._value_"),
     *("wrapper.__name__", "wrapper.__qualname__", "cls.__doc__", "module.__doc__"),
+    *("module.__getattr__", "module.* in exec_module", "column.handed_out", "column.as_given"),  # on our own
     *("batches._bypass_serializer", "relation._relation_id", "context.pythonExec"),  # on objects of PySpark's
 }
 

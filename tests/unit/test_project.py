@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 from support import ROOT
@@ -69,3 +70,10 @@ def test_the_command_explains_itself(capsys, words, status, said):
         sys.exit(cli.main(words.split()))
     assert ended.value.code == status
     assert said in "".join(capsys.readouterr())
+
+
+def test_every_subcommand_has_its_function():
+    (commands,) = [action.choices for action in cli.parser()._actions if isinstance(action.choices, dict)]
+    for name, command in commands.items():
+        module = import_module(f"zoo_cluster.cli.{command.get_default('module')}")
+        assert callable(getattr(module, name.replace("-", "_")))

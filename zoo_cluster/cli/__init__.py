@@ -108,10 +108,10 @@ def _add_commands_that_watch(commands: Subparsers) -> None:
 
 def _add_commands_that_share(commands: Subparsers) -> None:
     about = "write the file with which others join; whoever has it can run code as you"
-    connection_file = _add_command(commands, "connection-file", about, module="sharing")
+    connection_file = _add_command(commands, "connection-file", about, module="remote")
     connection_file.add_argument("file", metavar="FILE")
     _add_cluster_flag(connection_file)
-    _add_cluster_command(commands, "env", "print the variables that Ray's own commands need", module="sharing")
+    _add_cluster_command(commands, "env", "print the variables that Ray's own commands need")
 
 
 def _add_commands_that_steer(commands: Subparsers) -> None:
@@ -124,7 +124,7 @@ def _add_commands_that_steer(commands: Subparsers) -> None:
 
 
 def _add_commands_that_steer_nodes(commands: Subparsers) -> None:
-    add = partial(_add_cluster_command, commands, module="steering")
+    add = partial(_add_cluster_command, commands)
     add("pause", "restart, launch and remove nothing until `resume`")
     add("resume", "leave PAUSED or PROTECTED, and try the hosts that are set aside")
 
@@ -151,9 +151,9 @@ def _add_command(commands: Subparsers, name: str, about: str, *, module: str) ->
     return command
 
 
-def _add_cluster_command(commands: Subparsers, name: str, about: str, *, module: str = "remote") -> ArgumentParser:
+def _add_cluster_command(commands: Subparsers, name: str, about: str) -> ArgumentParser:
     """Adds a subcommand that acts on one running cluster."""
-    command = _add_command(commands, name, about, module=module)
+    command = _add_command(commands, name, about, module="remote")
     _add_cluster_flag(command)
     command.add_argument("--connection-file", metavar="FILE", help="for a cluster of another host or account")
     return command

@@ -317,7 +317,7 @@ RAYDP_STAND_IN = Patch(
     reason="`ray.data.from_spark` and `Dataset.to_spark` import RayDP, so a stand-in takes that module's name.",
     needs=(),  # a check would import Ray Data, which takes a second
     without="those two calls ask for RayDP, and `ctx.from_spark` and `ctx.to_spark` still work",
-    changes=("modules.* in stand_in", "module.spark"),
+    changes=("modules.* in stand_in_for_raydp", "module.spark"),
 )
 
 SPARK_BATCHES = Patch(
@@ -338,7 +338,7 @@ SPARK_BATCHES = Patch(
         "shard._zoo_cluster_context",
         "Dataset.write_datasink",
         "datasink.write",
-        "Dataset.* in install",
+        "Dataset.* in _install",
     ),
 )
 SPARK_ROWS = Patch(
@@ -360,12 +360,26 @@ FINISHED_RUNS = Patch(
         "ray.data._internal.execution.interfaces.physical_operator:PhysicalOperator.set_logical_operators",
     ),
     without="the blocks of a dropped Dataset from Spark stay on disk until Python's next full garbage collection",
+    changes=(
+        "PhysicalOperator.set_logical_operators",
+        "StreamingExecutor.shutdown",
+        "upstream.* in _note_operator",
+        "executor.* in _shut_down",
+        "executor._callbacks",
+        "planned._logical_operators",
+        "operator._input_data",
+    ),
 )
 SPARK_PARQUET = Patch(
     reason="Ray reads Spark's Parquet files without Spark's schema, and takes the keys of their folders for strings.",
     needs=("ray.data.read_api:read_datasource",),
     without="read_parquet loses the zones, vectors and keys' types of Spark's files: use from_spark",
-    changes=("read_api.* in install", "source._user_schema", "source._parquet_format_kwargs", "source._partitioning"),
+    changes=(
+        "read_api.* in adapt_parquet_reads",
+        "source._user_schema",
+        "source._parquet_format_kwargs",
+        "source._partitioning",
+    ),
 )
 
 # For a GCS that is started again.
@@ -509,6 +523,12 @@ PUBLIC_WRAPPERS = (
         needs=(),
         without="that call would start a local cluster, or take any raylet of the host",
         changes=("ray.init",),
+    ),
+    Patch(
+        reason="The script's PySpark must take the SparkContext of `zoo-cluster run`, and leave it running.",
+        needs=(),
+        without="the script's Spark would be a local one, or would end the cluster when it stops",
+        changes=("SparkContext._initialize_context", "SparkContext.stop", "context.master", "context._jsc"),
     ),
 )
 
