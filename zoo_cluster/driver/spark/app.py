@@ -13,7 +13,7 @@ from ...node import bundle
 from ...wire.allocation import Allocation
 from ...wire.errors import ConfigError
 from . import classic
-from .application import Application, Outcome
+from .application import Application, ExecutorResults
 from .connect import ConnectApp
 
 
@@ -99,6 +99,6 @@ def settled_allocation(app: Application, timeout: float, *, awaits_executors: bo
         time.sleep(0.1)
 
 
-def run_on_executors(app: Application, name: str, *arguments: object, about: str, timeout: float) -> Outcome:
+def run_on_executors(app: Application, name: str, *arguments: object, about: str, timeout: float) -> ExecutorResults:
     """Calls this function of `node/executor_jobs.py` on every executor."""
     return app.on_executors(bundle.portable("node.executor_jobs", name, *arguments), about, timeout)
