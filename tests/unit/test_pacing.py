@@ -47,7 +47,7 @@ def test_polls_and_reports_follow_the_present_size_and_an_idle_pass_only_follows
     assert pace() == (9, {1})
     world.command.scale(Range(500, 500))
     assert len(world.run(12).ranks()) == 500
-    assert pace() == (5, {2})
+    assert pace() == (4, {2})
     world.command.scale(Range(3, 3))
     world.run(8)
     assert pace() == (9, {1})

@@ -41,7 +41,7 @@ from .node import SERVING, Node
 from .store import Action, Clock, ClusterStore
 
 # An answer lists every node, so an interval in proportion to their number keeps the cost of polls level.
-POLL_INTERVAL_PER_NODE_S = 0.003
+POLL_INTERVAL_PER_NODE_S = 0.004
 MIN_POLL_INTERVAL_S = 0.9
 MAX_POLL_INTERVAL_S = 10.0
 ANSWER_IS_FRESH_S = 5.0
