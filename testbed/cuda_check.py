@@ -126,6 +126,7 @@ def main():
     )
     handle = ControllerProcess(ClusterRecord("cuda", os.getpid(), port, spec.secret, RELEASE), launcher)
     handle.start(ControllerOrders(spec, {}, procs.identity(os.getpid()), {}), {"port": listener})
+    handle.start_launcher()
     notices = queue.SimpleQueue()
     handle.subscribe(notices.put)
     try:

@@ -192,6 +192,7 @@ class OwnedCluster(Cluster):
             if use != "port":
                 passed_down.close()
         bundle.archive()  # while the controller's interpreter starts
+        self.handle.start_launcher()
         self._follow()
         for part in (self._hooks, self._config):
             self.resources.callback(part.stop)

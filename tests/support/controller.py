@@ -26,6 +26,7 @@ def start_controller(spec, listener, launcher, log_folder=None, **settings):
     handle = ControllerProcess(record_of(spec), launcher)
     with listener:
         handle.start(orders, {"port": listener})
+    handle.start_launcher()
     return handle
 
 

@@ -16,6 +16,7 @@ be told the ports before this process is up. The sockets, by use:
     page      the status page, with `status_port`
 """
 
+import gc
 import json
 import os
 import resource
@@ -33,6 +34,7 @@ from ..wire.messages.owner import ControllerOrders
 from .service import ControllerService
 
 ENOUGH_OPEN_FILES = 65536
+OBJECTS_PER_COLLECTION = 20_000  # by default an eighth of a large cluster's start goes to collecting no garbage
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -42,6 +44,9 @@ def main() -> NoReturn:
     except json.JSONDecodeError:  # the owner was interrupted as it wrote them
         os._exit(0)
     host.raise_limit(resource.RLIMIT_NOFILE, ENOUGH_OPEN_FILES)
+    gc.freeze()  # it was off for the imports
+    gc.enable()
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
     sockets = {use: socket.socket(fileno=descriptor) for use, descriptor in orders.sockets.items()}
     service = ControllerService(orders, settings.from_plain(orders.settings), sockets["owner"], sockets["port"])
     for number in STOP_SIGNALS:

@@ -134,21 +134,28 @@ def _lines_without_columns(code: CodeType) -> bytes:
 
     The format is that of "the locations table" in CPython's InternalDocs/code_objects.md.
     """
-    table = bytearray()
+    table = []
     last_line = code.co_firstlineno
     for line, group in itertools.groupby(code.co_lines(), key=operator.itemgetter(2)):
         spans = list(group)
         instructions = (spans[-1][1] - spans[0][0]) // 2
-        for done in range(0, instructions, _INSTRUCTIONS_PER_ENTRY):
-            count = min(instructions - done, _INSTRUCTIONS_PER_ENTRY)
-            table.append((_NO_LINE if line is None else _LINE_ONLY) + count - 1)
-            if line is not None:
-                table += _signed_varint(line - last_line)
-                last_line = line
-    return bytes(table)
+        table.append(_entries(instructions, None if line is None else line - last_line))
+        last_line = last_line if line is None else line
+    return b"".join(table)
 
 
 @functools.cache
+def _entries(instructions: int, line_step: int | None) -> bytes:
+    """Encodes a run of instructions on one line, or on none."""
+    entries = bytearray()
+    for done in range(0, instructions, _INSTRUCTIONS_PER_ENTRY):
+        count = min(instructions - done, _INSTRUCTIONS_PER_ENTRY)
+        entries.append((_NO_LINE if line_step is None else _LINE_ONLY) + count - 1)
+        if line_step is not None:
+            entries += _signed_varint(0 if done else line_step)
+    return bytes(entries)
+
+
 def _signed_varint(number: int) -> bytes:
     """The sign is the lowest bit. A byte holds six bits, and the seventh says that another follows."""
     rest = 2 * abs(number) + (number < 0)
