@@ -68,6 +68,7 @@ def measure(count):
     stop_s = timed(lambda: handle.stop("done"))
     assert not handle.progress().unreached_hosts
     crowd.kill()
+    crowd.join()
     start_cpu_ms = 1000 * cpu_started_s / count
     idle_percent = 100 * (cpu_idled_s - cpu_started_s) / IDLE_S
     return start_s, start_cpu_ms, idle_percent, stop_s

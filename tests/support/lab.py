@@ -79,7 +79,8 @@ def daemon(node, name):
 
 
 def controller_of(owner_pid):
-    return next(each for each in psutil.Process(owner_pid).children() if "zoo_cluster-controller" in each.cmdline()[-1])
+    children = psutil.Process(owner_pid).children()
+    return next(each for each in children if is_alive(each) and "zoo_cluster-controller" in " ".join(each.cmdline()))
 
 
 def name_of(each):

@@ -35,7 +35,15 @@ from .handle import PATIENT_TIMEOUT_S, LastingHandle
 
 # Without `site`, so that it starts quickly and runs none of the user's code. The package's folder comes last in the
 # path, because it may be a site-packages with modules that are named like Python's own.
-START = "import gc,sys;gc.disable();sys.path[:]=[*sys.path[1:],sys.argv[1]];from zoo_cluster.controller.main import main;main()"
+START = ";".join(
+    [
+        "import gc,sys",
+        "gc.disable()",
+        "sys.path[:]=[*sys.path[1:],sys.argv[1]]",
+        "from zoo_cluster.controller.main import main",
+        "main()",
+    ]
+)
 EXIT_TIMEOUT_S = 2.0  # from the end of its link
 END_POLL_S = 0.005
 WARNING_KINDS = {
