@@ -14,7 +14,7 @@ from .controller.core import sizing
 from .driver.cluster_spec import DropInOptions
 from .driver.ray import environment
 from .driver.spark import app as spark_app
-from .owner import USUAL_CLIENT_SERVER_PORT, OwnedCluster
+from .owner import USUAL_CLIENT_SERVER_PORT, InitArguments, OwnedCluster
 from .wire import groups, network, parsers, settings
 from .wire.allocation import Allocation
 from .wire.errors import ClusterError, ConfigError, DoesNotFit, WaitTimeout
@@ -99,17 +99,6 @@ def setup_ray_cluster(
         arguments["groups"] = {DEFAULT_GROUP: _as_group(worker_options)}
     arguments.update(kwargs)
 
-    context = RayContext(sc, **arguments)
-    nodes = context.settings.num_ray_nodes
-    assert nodes
-    may_fall_short = False
-    if not strict_mode:
-        nodes = _within_application(allocation, context.settings, nodes)
-        # Only trying tells how many executors the cluster manager will grant.
-        has_an_executor_each = nodes.low <= (allocation.max_executors or nodes.low)
-        may_fall_short = allocation.dynamic and has_an_executor_each and nodes.low > 1 and not arguments["autoscale"]
-        arguments["num_ray_nodes"] = (1, nodes.high) if may_fall_short else nodes
-        context = RayContext(sc, **arguments)
     drop_in = DropInOptions(
         client_server=_can_serve_clients(),
         caps_object_store=True,
@@ -117,9 +106,11 @@ def setup_ray_cluster(
         worker_options=worker_options,
     )
     head_share = check_init_arguments(num_cpus_head_node or 0, num_gpus_head_node or 0, {})
-    cluster = start(context, replace(head_share, drop_in=drop_in))
-    if may_fall_short:
-        _await_the_rest(context, nodes)
+    init_arguments = replace(head_share, drop_in=drop_in)
+    if strict_mode:
+        cluster = start(RayContext(sc, **arguments), init_arguments)
+    else:
+        cluster = _start_what_fits(sc, arguments, allocation, init_arguments)
     _active[:] = [cluster]
     return _hand_over(cluster)
 
@@ -159,12 +150,28 @@ def _can_serve_clients() -> bool:
     return all(importlib.util.find_spec(name) for name in _CLIENT_SERVER_NEEDS)
 
 
+def _start_what_fits(
+    sc: Any, arguments: dict[str, Any], allocation: Allocation, init_arguments: InitArguments
+) -> OwnedCluster:
+    given = RayContext(sc, **arguments).settings
+    assert given.num_ray_nodes
+    nodes = _within_application(allocation, given, given.num_ray_nodes)
+    # Only trying tells how many executors the cluster manager will grant.
+    has_an_executor_each = nodes.low <= (allocation.max_executors or nodes.low)
+    may_fall_short = allocation.dynamic and has_an_executor_each and nodes.low > 1 and not arguments["autoscale"]
+    context = RayContext(sc, **arguments | {"num_ray_nodes": (1, nodes.high) if may_fall_short else nodes})
+    cluster = start(context, init_arguments)
+    if may_fall_short:
+        _await_the_rest(context, nodes)
+    return cluster
+
+
 def _await_the_rest(context: RayContext, nodes: Range) -> None:
     try:
         context.wait_for_nodes(nodes.low, context.settings.start_timeout)
         context.scale(nodes)
     except WaitTimeout as timeout:
-        warnings.warn(f"{timeout}. It goes on with those that run, because strict_mode is off.", stacklevel=3)
+        warnings.warn(f"{timeout}. It goes on with those that run, because strict_mode is off.", stacklevel=4)
     except BaseException:
         context.stop()
         raise
@@ -239,7 +246,7 @@ def _within_application(allocation: Allocation, given: settings.Settings, nodes:
     warnings.warn(
         f"{nodes.low} worker nodes are asked for, but the Spark application has room for {most}, which are started. "
         "With strict_mode=True this is an error.",
-        stacklevel=3,
+        stacklevel=4,
     )
     return Range(most, most)
 

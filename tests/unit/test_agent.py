@@ -125,7 +125,7 @@ def test_the_nodes_processes_can_read_which_hosts_are_lost_and_since_when(start_
 
 def test_a_node_starts_answers_and_leaves_nothing(start_agent):
     @dataclass
-    class FromTheFuture(Request[None]):
+    class Unexpected(Request[None]):
         pass
 
     agent = start_agent(pre_hook=HookSpec(command="echo prepared"))
@@ -136,7 +136,7 @@ def test_a_node_starts_answers_and_leaves_nothing(start_agent):
     assert report.ray.node_id == "abc"
     assert "prepared" in agent.call(ReadLogs()).result_of(ReadLogs()).files["node.log"]
     assert "GcsClient" in agent.call(PollGcs()).error  # from the runner: the stand-in has none
-    assert "does not know the message 'FromTheFuture'" in agent.call(FromTheFuture()).error
+    assert "'Unexpected' is not expected" in agent.call(Unexpected()).error
 
     processes = [procs.identity(pid) for pid in report.usage.pids]
     assert len(processes) >= 3  # the fork server, the runner and the raylet

@@ -119,7 +119,7 @@ class CompressBlock(Message):
 def test_an_unknown_request_is_refused(store):
     with (
         call(store, CompressBlock("block")) as stream,
-        pytest.raises(OSError, match="does not know the message 'Compr"),
+        pytest.raises(OSError, match="the message 'Compr"),
     ):
         stream.receive(Done)
 

@@ -2,7 +2,6 @@
 
 import time
 from contextlib import closing
-from dataclasses import dataclass
 
 import pytest
 from support.agent_peers import FakeController, run_until
@@ -10,9 +9,8 @@ from support.agent_peers import FakeController, run_until
 from zoo_cluster.node import link as link_module
 from zoo_cluster.node.link import Link
 from zoo_cluster.wire import network
-from zoo_cluster.wire.codec import Message
 from zoo_cluster.wire.event_loop import EventLoop
-from zoo_cluster.wire.messages.agent import Acknowledge, AgentEvent, AgentHello, AgentLeaving, LogTail, StopAgent
+from zoo_cluster.wire.messages.agent import Acknowledge, AgentHello, AgentLeaving, LogTail, StopAgent
 from zoo_cluster.wire.reports import AgentInfo, NodeReport
 from zoo_cluster.wire.specs import ClusterSpec
 
@@ -146,16 +144,3 @@ def test_a_message_larger_than_the_sockets_buffers_does_not_block_and_arrives_wh
     large = LogTail({"log": "x" * 12 * 2**20}, complete=True)
     agent.link.send(large)
     assert peer.receive(LogTail) == large
-
-
-def test_an_unknown_message_is_refused_and_the_link_goes_on(loop, controller):
-    @dataclass
-    class FromTheFuture(Message):
-        pass
-
-    agent = Agent(loop, controller)
-    peer = greeted(controller)
-    peer.send(FromTheFuture())
-    peer.send(StopAgent())
-    assert "does not know the message 'FromTheFuture'" in peer.receive(AgentEvent).text
-    run_until(loop, lambda: agent.heard == [StopAgent()])

@@ -72,8 +72,7 @@ def metrics(snapshot: Snapshot) -> str:
 
 
 def _cluster_families(snapshot: Snapshot) -> list[_Family]:
-    states = dict.fromkeys([*ClusterState, snapshot.state])  # the last may be one that only a later release knows
-    state_samples = [_Sample({"state": state}, state == snapshot.state) for state in states]
+    state_samples = [_Sample({"state": state}, state == snapshot.state) for state in ClusterState]
     client_samples = [
         _Sample({"ray_job": client.job_id, "host": client.host, "script": client.script}, client.actors)
         for client in snapshot.clients

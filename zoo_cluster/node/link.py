@@ -17,8 +17,7 @@ from ..wire import codec, network
 from ..wire.calls import Call
 from ..wire.channel import Channel
 from ..wire.event_loop import EventLoop
-from ..wire.events import EventKind
-from ..wire.messages.agent import Acknowledge, AgentEvent, AgentHello, SetDesiredState, StopAgent, ToAgent
+from ..wire.messages.agent import Acknowledge, AgentHello, SetDesiredState, StopAgent, ToAgent
 from ..wire.specs import ClusterSpec
 
 DOUBT_AFTER_S = 2.2  # keep-alive probes go out every second
@@ -203,11 +202,7 @@ class Link:
 
     def _deliver(self, arrived: list[codec.Plain]) -> None:
         for encoded in arrived:
-            try:
-                message: ToAgent = codec.decode(ToAgent, encoded)
-            except codec.ProtocolError as error:
-                self.send(AgentEvent(EventKind.WARNING, f"its agent refused a message: {error}"))
-                continue
+            message: ToAgent = codec.decode(ToAgent, encoded)
             if isinstance(message, Acknowledge):
                 self._acknowledged_bytes = message.received_bytes
             else:

@@ -100,7 +100,7 @@ def server_to_ask(address: Address | None) -> Endpoint | None:
         if is_beside_driver():
             return None
         if endpoint is None:
-            raise OSError("This node has no way to the driver's files. Was its cluster started by an older release?")
+            raise OSError("This node has no way to the driver's files.")
         return endpoint
     if endpoint is None or (_own_server is not None and _own_server.address == address):
         return None

@@ -20,14 +20,14 @@ class Request(Message, Generic[Result]):
 
 
 class Requester(Protocol):
-    """What answers a client's requests. The layers below the client see a ClusterHandle as this."""
+    """What answers a client's requests. Code that needs no more of a ClusterHandle takes this."""
 
     def request(self, request: Request[Result]) -> Result: ...
 
 
 @immutable
 class Call(Message):
-    """A request on its way. It stays encoded, so that an unknown one can be refused by its id."""
+    """A request on its way. It stays encoded, because each link has its own union of requests."""
 
     id: int
     request: Plain
@@ -48,7 +48,7 @@ class Reply(Message):
     id: int
     result: Any = None
     error: str | None = None
-    error_type: str = "ClusterError"  # a name in model.errors
+    error_type: str = "ClusterError"  # a name in errors.py
 
     @classmethod
     def success(cls, call_id: int, result: object = None) -> "Reply":

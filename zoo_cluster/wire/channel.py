@@ -33,6 +33,7 @@ MAC_BYTES = 32
 LENGTH_BYTES = 4
 READ_BYTES = 120 * 2**10  # from 128 KiB on, malloc maps and unmaps pages for each read
 STRANGER_READ_BYTES = 2**10  # before the peer has proved itself
+_TO_JSON = json.JSONEncoder(separators=(",", ":")).encode  # `dumps` would make an encoder for each message
 
 
 class PeerClosed(ConnectionError):
@@ -73,7 +74,7 @@ class Wire:
         if not self.authenticated:
             self._held.append(message)
             return
-        body = json.dumps(message, separators=(",", ":")).encode()
+        body = _TO_JSON(message).encode()
         if len(body) > self.max_frame:
             raise ValueError(f"a message of {len(body)} bytes is too large for the link")
         self.outgoing += len(body).to_bytes(LENGTH_BYTES, "big")
@@ -90,7 +91,7 @@ class Wire:
         if self._both_nonces and not self.authenticated:
             self._read_proof()
         messages = []
-        while self.authenticated:
+        while self.authenticated and self._incoming:
             body = self._read_frame()
             if body is None:
                 break
@@ -167,7 +168,7 @@ def _sign(key: bytes, frame_number: int, body: bytes) -> bytes:
 
 def _parse(body: bytes) -> Plain:
     try:
-        message = json.loads(body)
+        message = json.loads(body.decode())
     except (ValueError, RecursionError):
         message = None
     if not isinstance(message, dict):
