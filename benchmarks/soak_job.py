@@ -2,12 +2,13 @@
 
 import asyncio
 import faulthandler
+import functools
 import json
 import signal
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import ray
@@ -88,20 +89,40 @@ def keep_calling(stopped):
         stopped.wait(0.05)
 
 
-def one_round(ctx, parts, pool):
+def run_job(ctx, parts, pool, await_kill):
     with_retries(RayContext.init, ctx)
     stopped = threading.Event()
     bystander = pool.submit(keep_calling, stopped)
-    for outcome in [pool.submit(with_retries, part, ctx) for part in parts]:
-        outcome.result()
-    input()  # until the victim has been killed
-    time.sleep(0.3)  # and missed
-    ctx.wait_for_nodes(2)
-    assert not work.messages(ctx, "error")
-    ctx.stop()
-    stopped.set()
-    bystander.result()
+    outcomes = [pool.submit(with_retries, part, ctx) for part in parts]
+    try:
+        wait(outcomes)
+        for outcome in outcomes:
+            outcome.result()
+        await_kill()
+        ctx.wait_for_nodes(2)
+        assert not work.messages(ctx, "error")
+    finally:
+        ctx.stop()
+        stopped.set()
+        bystander.result()
     assert not ray.is_initialized()
+
+
+def one_round(ctx, parts, pool):
+    """A killed controller takes its cluster along. The same process must then be able to run the job on a new one."""
+
+    @functools.cache
+    def await_kill():
+        input()
+        time.sleep(0.3)  # until the victim is missed
+
+    try:
+        run_job(ctx, parts, pool, await_kill)
+    except EXPECTED_ERRORS:
+        if "controller was killed" not in ctx.status().reason:
+            raise
+        say("retries the whole job")
+        run_job(ctx, parts, pool, await_kill)
 
 
 def serve(sc):

@@ -30,7 +30,7 @@ from .driver.spark.classic import SparkApp
 from .node import bundle, executor
 from .node.linux import procs
 from .owner import OwnedCluster
-from .storage import node_environment
+from .storage import location, node_environment
 from .wire import network
 from .wire import settings as model
 from .wire.errors import ClusterError, StartupError
@@ -178,6 +178,18 @@ class ScriptCluster(AttachedCluster):
         cluster.session.hand_over()
         cluster.attach()
         redirect_init(cluster.session, cluster.await_ray)
+
+    def differences(self, given: Mapping[str, Any]) -> list[str]:
+        """Names the parsed settings that this cluster does not meet. Those that may hold secrets are in its spec."""
+        settings = self.settings
+        names = model.differences(settings, model.from_plain(model.to_plain(replace(settings, **given))))
+        if not given.get("env", {}).items() <= self.spec.env.items():
+            names.append("env")
+        if given.get("storage") and location.resolve(given["storage"]) != self.spec.env[node_environment.LOCATION]:
+            names.append("storage")
+        if given.get("extra_params"):  # no client is told of them
+            names.append("extra_params")
+        return names
 
     def await_ray(self) -> None:
         self.wait.until(lambda progress: True, self.settings.start_timeout, "Ray was not back")

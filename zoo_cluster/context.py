@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from . import owner, sessions
@@ -233,10 +232,11 @@ class RayContext(ClusterCalls):
         """Takes the cluster that `zoo-cluster run` has started, which a script cannot shape any more."""
         self._cluster = cluster
         self.settings = cluster.settings
-        if differences := model.differences(self.settings, replace(self.settings, **self._given_settings)):
+        self.sc = self.sc or spark_app.active_context()
+        if differences := cluster.differences(self._given_settings):
             raise ConfigError(
                 f"`zoo-cluster run` has started the cluster, and these differ from it: {', '.join(differences)}. "
-                "Give them to that command, or run the script with Python or spark-submit."
+                "Give them only to that command, or run the script with Python or spark-submit."
             )
 
     def _connect_script(self, cluster: ScriptCluster, arguments: InitArguments) -> None:

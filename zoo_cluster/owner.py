@@ -33,7 +33,7 @@ from .driver.launchers.base import Launcher
 from .driver.launchers.connect import ConnectLauncher
 from .driver.launchers.rdd import RddLauncher
 from .driver.ray import driver, environment
-from .driver.ray_session import Role
+from .driver.ray_session import CONNECTED_GRACE_S, Role
 from .driver.spark import app as spark_app
 from .driver.spark.application import Application
 from .driver.spark.classic import SparkApp
@@ -100,18 +100,19 @@ class OwnedCluster(Cluster):
             dashboard_port = on_failure.enter_context(listen_for(spec, list(LOOPBACK)))
             spec = _with_ports(spec, settings, self._sockets)
             self._launcher = self._make_launcher(spec, app.driver_ip(settings.driver_host))
-            on_failure.pop_all()
-        self.status_url = _page_url(self._sockets.get("page"), self._page_token)
-        self._dashboard = Forwarder(self._find_dashboard, listener=dashboard_port)
-        self.dashboard_url = self._dashboard.url
+            self.status_url = _page_url(self._sockets.get("page"), self._page_token)
+            self._dashboard = Forwarder(self._find_dashboard, listener=dashboard_port)
+            self.dashboard_url = self._dashboard.url
 
-        record = ClusterRecord(spec.cluster_id, os.getpid(), spec.driver_port, spec.secret, RELEASE, settings.name)
-        handle = ControllerProcess(record, self._launcher, verbose=settings.verbose)
-        super().__init__(handle, spec, settings, Role.OWNER, arguments.ray_init_keywords)
-        self._apps[app.context] = app
-        self.storage = ClusterStorage(spec.env[node_environment.LOCATION], app.driver_is_in_cluster)
-        self._hooks = DriverHooks(settings, handle, Status.of, self.session.await_generation)
-        self._config = ConfigWatcher(sources, handle)
+            record = ClusterRecord(spec.cluster_id, os.getpid(), spec.driver_port, spec.secret, RELEASE, settings.name)
+            handle = ControllerProcess(record, self._launcher, verbose=settings.verbose)
+            on_failure.callback(handle.stop, "its start failed")
+            super().__init__(handle, spec, settings, Role.OWNER, arguments.ray_init_keywords)
+            self._apps[app.context] = app
+            self.storage = ClusterStorage(spec.env[node_environment.LOCATION], app.driver_is_in_cluster)
+            self._hooks = DriverHooks(settings, handle, Status.of, self.session.await_generation)
+            self._config = ConfigWatcher(sources, handle)
+            on_failure.pop_all()
         self.resources.callback(self._dashboard.close)
         for each in self._sockets.values():
             self.resources.enter_context(each)
@@ -285,7 +286,9 @@ class OwnedCluster(Cluster):
             case api.ClientLeft():
                 self.data.delete_blocks(notice.block_prefix)
             case api.ClusterEnded():
+                others_have_left_at = time.monotonic() + (CONNECTED_GRACE_S if self.handle.has_died else 0)
                 self.session.await_left(LEAVE_RAY_TIMEOUT_S)
+                time.sleep(max(0, others_have_left_at - time.monotonic()))
                 self.resources.close()
 
     # Stopping.
@@ -295,11 +298,13 @@ class OwnedCluster(Cluster):
         if self._has_stopped or not self.is_ours:
             return
         timeout_s = float("inf")
+        leave_timeout_s = LEAVE_RAY_TIMEOUT_S
         if exit_hooks.in_signal_handler():
             self.session.spare_current_thread()
             timeout_s = STOP_IN_SIGNAL_HANDLER_S
+            leave_timeout_s = THREAD_JOIN_S
         self.handle.stop(reason, failed=failed, timeout_s=timeout_s)
-        self.handle.await_last_notice(THREAD_JOIN_S)
+        self.handle.await_last_notice(leave_timeout_s)
         self.resources.close()
         self.session.close()
         self.session.join(THREAD_JOIN_S)

@@ -159,7 +159,8 @@ def _start_what_fits(
     # Only trying tells how many executors the cluster manager will grant.
     has_an_executor_each = nodes.low <= (allocation.max_executors or nodes.low)
     may_fall_short = allocation.dynamic and has_an_executor_each and nodes.low > 1 and not arguments["autoscale"]
-    context = RayContext(sc, **arguments | {"num_ray_nodes": (1, nodes.high) if may_fall_short else nodes})
+    arguments = arguments | {"num_ray_nodes": (1, nodes.high) if may_fall_short else nodes}
+    context = RayContext(sc, **arguments)
     cluster = start(context, init_arguments)
     if may_fall_short:
         _await_the_rest(context, nodes)

@@ -1,4 +1,4 @@
-"""A host loses power, and its peers hear nothing more from it."""
+"""A host loses power, and its peers hear nothing more from it. A connection that is only reset must not look alike."""
 
 import os
 import socket
@@ -13,7 +13,8 @@ from support import lab, wait_for, work
 from support.drivers import Program, environment
 
 LEASE_S = 4
-PROMISED_S = LEASE_S + 15
+SECOND_CHECK_S = min(LEASE_S + 2.5, 20)  # for which the GCS tries to connect again
+PROMISED_S = LEASE_S + SECOND_CHECK_S + 15
 ATTACHED_DRIVER = """
 import sys, ray, zoo_cluster
 zoo_cluster.attach(log_to_driver=False)
@@ -102,3 +103,22 @@ def test_all_work_on_a_host_that_loses_power_is_retried_soon_after_the_lease(sta
                 users_link.recv(1, socket.MSG_DONTWAIT)
             assert attached.wait() == 0
     lab.run_on(node.host, "zoo-cluster", "sweep")
+
+
+def test_a_firewall_that_resets_the_gcs_connection_to_a_raylet_costs_no_node(start):
+    ctx = start()
+    head, node = work.members(ctx)
+    actor = work.actor_on(node)
+    raylet = ctx.status().membership.members[1].address
+
+    def ports_of_gcs():
+        lines = lab.run_on(head.host, "ss", "-Htnp", "state", "established", "dst", raylet).splitlines()
+        return {line.split()[2].rpartition(":")[2] for line in lines if "gcs_server" in line}
+
+    for _ in range(3):
+        ports = ports_of_gcs()
+        with lab.firewall(node.host, f"tcp sport {{ {', '.join(ports)} }} reject with tcp reset"):
+            wait_for(lambda ports=ports: ports_of_gcs() - ports)
+        assert ray.get(work.on(node, work.hostname), timeout=60) == node.host
+    assert work.count(actor) == 2
+    assert work.members(ctx)[1].restarts == 0

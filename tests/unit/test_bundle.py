@@ -100,5 +100,7 @@ def test_an_installed_copy_supplies_the_rest_if_it_is_the_same_release(on_a_node
     assert on_a_node(code, flags="-s") == "made\n"  # as this checkout is installed
     copy = shutil.copytree(ROOT / "zoo_cluster", tmp_path / "site/zoo_cluster")
     assert on_a_node(code, copy.parent) == "made\n"
-    (copy / "__init__.py").write_text("__version__ = '0.0.1'")
+    (copy / "wire/__init__.py").write_text("RELEASE = '0.0.1'")
+    assert "RayContext is not in the part of zoo_cluster that is shipped" in on_a_node(code, copy.parent)
+    shutil.rmtree(copy / "wire")
     assert "RayContext is not in the part of zoo_cluster that is shipped" in on_a_node(code, copy.parent)

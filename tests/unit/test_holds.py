@@ -79,6 +79,42 @@ def test_only_work_puts_off_auto_stop(kind, state):
     assert world.run(3).query.state == "STOPPING"
 
 
+def without_the_owner(world, seconds):
+    for _ in range(seconds * 2):
+        world.observe.owner_was_away(0.5)
+        world.run(0.5)
+    return world
+
+
+def test_an_owner_that_cannot_run_keeps_its_lost_raylet():
+    world = running(gcs_restart=False)
+    world.client.leaves_lost_raylets = False
+    driver = world.agents[world.fleet.driver.id]
+    world.inflict("raylet", world.node(0))
+    without_the_owner(world, 600).run(110)
+    assert driver.report.epoch == 1
+    assert world.run(20).query.raylet().generation == 2
+
+
+def test_the_cluster_does_not_fail_for_nodes_that_an_absent_owner_has_not_launched():
+    world = running(elastic_timeout=60)
+    world.spark.replaces_executors = False
+    world.client.finishes_saves = False
+    world.inflict("executor", world.node(2))
+    assert not without_the_owner(world, 600).run(50).saves
+    assert world.run(15).saves == 1
+    assert not without_the_owner(world, 600).fleet.is_ending, "on_save has had no chance yet"
+    assert world.run(70).fleet.is_ending
+
+
+def test_a_stop_waits_for_an_absent_owner_to_leave_ray():
+    world = running()
+    world.command.set_hold(Hold("rows", HoldKind.WORK, (), stop_grace_s=2))
+    world.command.stop("somebody else asked for it")
+    assert without_the_owner(world, 600).query.stop_must_wait()
+    assert not world.run(3).query.stop_must_wait()
+
+
 @pytest.mark.parametrize("client_leaves", [True, False])
 def test_a_lost_raylet_is_kept_until_its_client_leaves_or_for_two_minutes(client_leaves):
     world = running(gcs_restart=False)

@@ -50,6 +50,9 @@ class World:
     def set_up(self, before_call):
         self.ray_call = before_call
 
+    def import_ahead(self):
+        pass
+
     def tear_down(self, reason, owner):
         self.steps.append("tear down")
 

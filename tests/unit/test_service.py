@@ -193,6 +193,30 @@ def test_a_controller_that_gets_sigterm_stops_in_order(start):
     assert next_of(api.ClusterEnded) == api.ClusterEnded("its controller got SIGTERM", failed=False)
 
 
+def test_a_stop_waits_for_an_owner_that_does_not_read(start):
+    cluster = start()
+    cluster.handle.subscribe(lambda notice: None)
+    cluster.handle.request(api.SetHold(Hold("session", HoldKind.WORK, (), stop_grace_s=2)))
+    may_read = threading.Event()
+    cluster.handle._loop.post(may_read.wait)
+    with ClusterHandle.connect(cluster.record) as other:
+        try:
+            other.request(api.Stop("a colleague asked for it"))
+            with pytest.raises(psutil.TimeoutExpired):
+                cluster.process.wait(4)
+            assert "RUNNING" in {node.state for node in other.request(api.ListNodes())}
+        finally:
+            may_read.set()
+    assert cluster.handle.wait_for_end().state == "STOPPED"
+
+
+def test_a_forked_child_is_told_at_once_that_the_handle_is_not_its_own(start, monkeypatch):
+    cluster = start()
+    with monkeypatch.context() as patch, pytest.raises(ClusterError, match="forked child"):
+        patch.setattr(os, "getpid", lambda: 1)
+        cluster.handle.progress()
+
+
 def test_a_stop_ends_a_suspended_controller(start, monkeypatch):
     cluster = start()
     monkeypatch.setattr(cluster.handle, "_timeout_s", 0.3)

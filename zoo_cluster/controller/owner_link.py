@@ -4,8 +4,10 @@ The owner may not read for any length of time, because its user holds the GIL or
 are sent only while nothing else waits to be sent, and what it has missed stays in the controller's bounded logs.
 """
 
+import fcntl
 import os
 import socket
+import termios
 from collections.abc import Callable
 
 from ..wire import codec
@@ -43,11 +45,18 @@ class OwnerLink:
         self._connection.on_message = self._on_message
         self._client = Client(self._connection)
         self._sent_events = 0
+        self._unread_at: float | None = None
 
     @property
     def is_gone(self) -> bool:
         """Also asks for the parent: native code may have forked a child that keeps the owner's socket open."""
         return self._connection.closed or os.getppid() != self._owner_pid
+
+    def measure_absence(self, now: float) -> float:
+        """Returns the seconds since the last call if the owner had something to read at both, and otherwise 0."""
+        earlier = self._unread_at
+        self._unread_at = now if self._has_unread_bytes else None
+        return 0 if earlier is None or self._unread_at is None else now - earlier
 
     def forget(self) -> None:
         """Lets go of the holds of an owner that is gone."""
@@ -77,6 +86,13 @@ class OwnerLink:
     def _is_behind(self) -> bool:
         wire = self._connection.channel.wire
         return bool(wire.outgoing) or not wire.authenticated
+
+    @property
+    def _has_unread_bytes(self) -> bool:
+        """A Unix socket counts them against their sender."""
+        if self._connection.closed:
+            return False
+        return any(fcntl.ioctl(self._connection.channel.socket, termios.TIOCOUTQ, bytes(4)))
 
     def _on_message(self, encoded: Plain) -> None:
         message: Call | messages.LauncherEvent = codec.decode(Call | messages.LauncherEvent, encoded)

@@ -154,6 +154,8 @@ class ControllerService:
     def _run_periodic_tasks(self) -> None:
         for part in (self._listener, self._agents, self._probes):
             part.tick(self._core.now)
+        if absence_s := self._owner.measure_absence(self._core.now):
+            self._core.observe.owner_was_away(absence_s)
         self._events.record_folder_error()
         self._refresh_presence()
 

@@ -110,6 +110,11 @@ class ControllerProcess(LastingHandle):
         self._their_end.close()
         self._has_started = True
 
+    @property
+    def has_died(self) -> bool:
+        """Whether it is gone without having taken its nodes down."""
+        return self._has_started and self._is_gone and self._final_state is None
+
     def start_launcher(self) -> None:
         self._launcher.start(self._send)
 
@@ -119,6 +124,7 @@ class ControllerProcess(LastingHandle):
         if not self._has_started:  # so there are no nodes, and it may never have got its orders
             self._kill()
             self._their_end.close()
+        self._timeout_s = min(self._timeout_s, timeout_s)
         try:
             self.request(self._stop_request)
         except ClusterError:  # it is suspended or stuck, and the agents will end by themselves once it is gone

@@ -6,6 +6,7 @@ interrupted one.
 """
 
 import itertools
+import os
 import queue
 import socket
 import threading
@@ -30,6 +31,7 @@ from ..wire.states import ClusterState
 from ..wire.views import Progress, Replacement, describe_end
 from ..wire.worker import Worker, get_within
 from .discovery import LOOPBACK, ClusterRecord
+from .ray.call_gate import FORKED_CHILD
 
 Result = TypeVar("Result")
 Handle = TypeVar("Handle", bound="ClusterHandle")
@@ -43,6 +45,7 @@ class ClusterHandle:
     def __init__(self, record: ClusterRecord, channel: Channel, timeout_s: float) -> None:
         self.record = record
         self._timeout_s = timeout_s
+        self._pid = os.getpid()
         self._call_ids = itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[Reply]] = {}
         self._listener: Callable[[api.Notice], None] = lambda notice: None
@@ -90,6 +93,8 @@ class ClusterHandle:
 
     def request(self, request: Request[Result]) -> Result:
         """Returns the request's result, or raises the ClusterError that the controller met."""
+        if os.getpid() != self._pid:  # the thread that would send it is not here
+            raise ClusterError(FORKED_CHILD)
         call = Call.of(next(self._call_ids), request)
         replies = self._waiting[call.id] = queue.SimpleQueue()
         try:

@@ -53,7 +53,11 @@ class RayDriver:
         self._patches.callback(driver.explain_deaths(self._recent_explanation))
         program.join(self._cluster.env, self._patches)
         trial_dirs.install(self._patches)
-        worker.import_if_present((*worker.TASK_IMPORTS, "pyarrow"))
+        worker.import_if_present(worker.TASK_IMPORTS)
+
+    def import_ahead(self) -> None:
+        """Does the slowest import of `ray.init`. Arrow and NumPy read their variables now, and never again."""
+        worker.import_if_present(("pyarrow",))
 
     def tear_down(self, reason: Reason, owner: threading.Thread) -> None:
         """Gives Ray back to the user. Threads other than `owner` get the `reason` until Ray is connected again."""

@@ -221,6 +221,8 @@ class RaySession:
         if not self._is_set_up:
             self._is_set_up = True
             self._attempt(partial(self._ray.set_up, self._before_ray_call))
+            if not self._is_handed_over:  # a script may yet set OMP_NUM_THREADS
+                self._ray.import_ahead()
 
     def _is_obsolete(self, raylet: RayletAddress) -> bool:
         return self._offered is not raylet or self._end_reason is not None

@@ -52,16 +52,14 @@ class UnshippedFinder:
     def _installed_folder(self) -> str | None:
         """Asks each finder as if there were no archive. An editable install has one of its own."""
         from importlib.machinery import PathFinder
-        from importlib.util import module_from_spec
 
         name = self._package.__name__
         elsewhere = [entry for entry in sys.path if f"{entry}/{name}" not in self._package.__path__]
         for finder in (each for each in sys.meta_path if hasattr(each, "find_spec")):  # an old library's may lack it
             spec = finder.find_spec(name, elsewhere if finder is PathFinder else None)
-            if spec and spec.loader and spec.origin and spec.origin.endswith("__init__.py"):
-                installed = module_from_spec(spec)
-                spec.loader.exec_module(installed)
-                return installed.__path__[0] if installed.__version__ == self._package.__version__ else None
+            if spec and spec.origin and spec.origin.endswith("/__init__.py"):
+                folder = spec.origin.removesuffix("/__init__.py")
+                return folder if _release_in(folder) == self._package.__version__ else None
         return None
 
     def _explain(self, name: str) -> str:
@@ -69,6 +67,16 @@ class UnshippedFinder:
             f"{name} is not in the part of zoo_cluster that is shipped to the nodes. Use it in the driver, "
             f"or install zoo_cluster {self._package.__version__} on the executors."
         )
+
+
+def _release_in(folder: str) -> str | None:
+    """An import would find the archive's `wire`, which is loaded already."""
+    import runpy
+
+    try:
+        return runpy.run_path(f"{folder}/wire/__init__.py").get("RELEASE")
+    except OSError:
+        return None
 
 
 class _Unusable(type):

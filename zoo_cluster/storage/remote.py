@@ -2,7 +2,7 @@
 
 The server runs on threads of the process that holds the grants. Each operation is one stream, so a client keeps no
 state, and any thread or process may use a copy of it. Once connected, a call waits for as long as the server's kernel
-answers, because a disk or a paused process may take long.
+answers, because a disk or a paused process may take long. Only a large payload that stops moving makes it fail.
 
 A node that mounts the same folder should not go through the server. A folder of the same name proves nothing, so the
 server names a file that the node must see: a fresh probe in a folder to write, and the first file of a folder to read,

@@ -12,7 +12,8 @@ Calls block, with the kernel's own timeouts instead of Python's. So one system c
 that holds the GIL cannot stall it at every packet.
 
 There are two kinds of silence. If the peer's *kernel* stops answering, its host is gone, and the stream fails after
-`give_up_s`. If only its *process* is silent, it may be paused or busy, and the stream's `Patience` decides.
+`give_up_s`. If only its *process* is silent, it may be paused or busy, and the stream's `Patience` decides. A sender
+cannot tell the two apart once the peer's buffer is full, so it fails after `give_up_s` without any progress.
 """
 
 import errno

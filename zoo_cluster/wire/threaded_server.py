@@ -1,4 +1,4 @@
-"""Servers whose idle callers cost no thread. Every process that has a port, other than the controller's, runs one.
+"""Servers whose idle callers cost no thread. One of them is behind each port that carries streams.
 
 Anyone on the network can connect to a port and say nothing. So one thread for each port accepts, and watches the
 callers that wait. A caller gets a thread of its own only when there is work for it: here at its first byte, and in

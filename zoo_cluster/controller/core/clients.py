@@ -12,7 +12,7 @@ A client on another host or account brings a node of its own. The same policies 
 among `Fleet.nodes` and is blamed for nothing, so no trouble of a client changes the cluster's state.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...wire.errors import ClusterError
 from ...wire.events import EventKind
@@ -62,6 +62,28 @@ def keep_time(store: ClusterStore) -> None:
     for save_id, save in list(store.fleet.topic(Saves).running.items()):
         if store.clock.has_reached(save.deadline):
             finish_save(store, save_id)
+
+
+def excuse_owner(store: ClusterStore, seconds: float) -> None:
+    """Puts off each deadline that only the owner can meet, by a time in which it could not run.
+
+    Its user may hold the GIL, or suspend it, for any length of time. It then launches no node, calls no on_save and
+    does not leave Ray.
+    """
+    fleet = store.fleet
+    if fleet.driver and fleet.driver.state is NodeState.LAUNCHING:
+        fleet.driver.since += seconds
+    if fleet.losses.last_at is not None:
+        fleet.losses.last_at += seconds
+    if fleet.losses.below_min_since is not None:
+        fleet.losses.below_min_since += seconds
+    saves = fleet.topic(Saves)
+    saves.running = {number: replace(save, deadline=save.deadline + seconds) for number, save in saves.running.items()}
+    for active in fleet.holds_on_driver_raylet():
+        if active.raylet_lost_at is not None:
+            active.raylet_lost_at += seconds
+    if fleet.is_ending:
+        fleet.ending.excused_s += seconds
 
 
 # Holds.

@@ -203,6 +203,7 @@ class Ending:
     save: SaveState = SaveState.NOT_NEEDED
     reason_after_save: str = ""
     began_at: float = 0
+    excused_s: float = 0  # since then, in which the owner could not run
     failed: bool = False
     does_not_fit: bool = False
     unreached_hosts: tuple[str, ...] = ()

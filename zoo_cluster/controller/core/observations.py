@@ -12,7 +12,7 @@ from ...wire.messages.client import WorkerKilled
 from ...wire.messages.task import TaskOffer
 from ...wire.reports import NodeReport
 from ...wire.states import ClusterState, NodeState
-from . import health, hosts, recovery
+from . import clients, health, hosts, recovery
 from .effects import CallAgent, ProbeAgent
 from .fleet import Offer
 from .gcs import GcsCalls
@@ -29,6 +29,9 @@ class Observations:
         self._store = store
         self._fleet = store.fleet
         self._gcs_calls = gcs_calls
+
+    def owner_was_away(self, seconds: float) -> None:
+        clients.excuse_owner(self._store, seconds)
 
     # Spark and its tasks.
 

@@ -116,9 +116,9 @@ class Queries:
 
     def stop_must_wait(self) -> bool:
         """Returns whether some hold's grace has not run out. That counts from the stop, or from a later setting."""
-        stopped_at = self._fleet.ending.began_at
+        ending = self._fleet.ending
         for active in self._fleet.holds.values():
-            if self._store.now < max(stopped_at, active.set_at) + active.hold.stop_grace_s:
+            if self._store.now < max(ending.began_at, active.set_at) + ending.excused_s + active.hold.stop_grace_s:
                 return True
         return False
 

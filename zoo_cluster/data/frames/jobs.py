@@ -38,7 +38,7 @@ _ONE_COPY = (
 
 
 def write_blocks(df: Any, prefix: str, stores: list[Store], secret: str, dense_columns: list[str]) -> list[Any]:
-    """Runs the query, and returns a row of `spark_tasks.WRITTEN_BLOCK_SCHEMA` for each block, in order."""
+    """Runs the query, and returns a row of `tasks.WRITTEN_BLOCK_SCHEMA` for each block, in order."""
     if not df.columns:
         df = df.selectExpr(f"null as {conversion.PLACEHOLDER_COLUMN}")
     schema = schemas.arrow_schema(df.schema)

@@ -13,6 +13,7 @@ from typing import Any
 from ...node.ray import import_hook
 
 _APPLY_TO_A_RUNNING_APPLICATION = ("spark.sql.", "spark.executorEnv.", "spark.app.name")
+_READ_FROM_THE_APPLICATION = "spark.sql.extensions"  # and not from a new session's own properties
 
 
 def lend(context: Any) -> dict[str, str]:
@@ -32,6 +33,8 @@ def take_back(context: Any) -> None:
     if last_session.isDefined():
         _empty(last_session.get())
         sessions.clearDefaultSession()
+    for rdd in context._jsc.getPersistentRDDs().values():
+        rdd.unpersist(False)
     context.cancelAllJobs()  # as at Ctrl-C: the nodes live on, and take their slots again
 
 
@@ -73,7 +76,7 @@ def _warn_of_ignored(wanted: Any, actual: Any, pyspark: ModuleType) -> None:
         name
         for name, value in wanted.getAll()
         if value not in (actual.get(name), unless_set.get(name))
-        and not name.startswith(_APPLY_TO_A_RUNNING_APPLICATION)
+        and (name == _READ_FROM_THE_APPLICATION or not name.startswith(_APPLY_TO_A_RUNNING_APPLICATION))
     ]
     if ignored:
         warnings.warn(

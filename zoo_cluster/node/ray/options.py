@@ -50,6 +50,7 @@ _WEEK_S = 7 * 86400
 _NEVER_MS = 2**31 - 1  # to gRPC
 _RAYS_PING_INTERVAL_S = 300
 _HEALTH_CHECK_PERIOD_S = 0.3  # a check starts only after the last has ended, so a busy GCS makes fewer
+_FAILED_CHECKS = 2
 _SILENCE_BEYOND_LEASE_S = 2.5  # the agent of a host that is cut off ends its node first
 _PAUSE_MARGIN_S = 10
 GCS_SILENCE_VARIABLE = "ZOO_CLUSTER_GCS_SILENCE_MS"
@@ -232,18 +233,21 @@ def _liveness_environment(cluster: ClusterSpec) -> dict[str, str]:
     """Has the GCS tell a dead node from a suspended one by what that node's kernel does.
 
     The GCS has one rule for all raylets, and reads it only as it starts. So the rule depends neither on the kind of
-    node nor on the cluster's size: the first health check that fails marks a node dead, and a check fails
+    node nor on the cluster's size: a node is dead when two health checks in a row have failed. One would not do,
+    because a firewall that is reloaded resets sound connections. They fail
 
     - at once if the raylet was killed, because its kernel refuses the connection;
-    - just after the lease if the host is silent, because the GCS's kernel gives up. See `gcs_environment`;
+    - after the lease and one attempt to connect if the host is silent, because the GCS's kernel gives up. See
+      `gcs_environment`;
     - after Spark's own timeout if the raylet is only suspended. Its agent restarts it sooner, unless that is
       suspended too, as it is with the whole driver.
     """
+    allowed_pause_s = max(cluster.max_pause_s, cluster.lease_ttl) + _PAUSE_MARGIN_S
     return {
         "RAY_health_check_initial_delay_ms": "0",
         "RAY_health_check_period_ms": _as_ms(_HEALTH_CHECK_PERIOD_S),
-        "RAY_health_check_failure_threshold": "1",
-        "RAY_health_check_timeout_ms": _as_ms(max(cluster.max_pause_s, cluster.lease_ttl) + _PAUSE_MARGIN_S),
+        "RAY_health_check_failure_threshold": str(_FAILED_CHECKS),
+        "RAY_health_check_timeout_ms": _as_ms(allowed_pause_s / _FAILED_CHECKS),
         GCS_SILENCE_VARIABLE: _as_ms(cluster.lease_ttl + _SILENCE_BEYOND_LEASE_S),
         # A client pings this long after it last heard from its server, which may be a GCS on the suspended driver.
         "RAY_grpc_client_keepalive_time_ms": _as_ms(max(cluster.max_pause_s, _RAYS_PING_INTERVAL_S)),
