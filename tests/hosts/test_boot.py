@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 import ray
 from py4j.protocol import Py4JJavaError
-from support import BARE_PYTHON, apps, lab, wait_for, work
+from support import BARE_PYTHON, ROOT, apps, lab, wait_for, work
 
 from zoo_cluster import RayContext, membership
 
@@ -48,7 +48,10 @@ def test_executors_need_only_python_and_plain_ray(start):
     seen = work.on_every_node(ctx, lambda: (sys.executable, os.environ["GREETING"]))
     assert seen == [(BARE_PYTHON, "$(touch /tmp/x) 'a b'")] * 2
 
+    checkout = str(ROOT)
+
     def use_the_package():
+        sys.path[:] = [each for each in sys.path if each != checkout]  # Ray adds it, and the lab's hosts can read it
         from zoo_cluster import ClusterError, RayContext, membership
 
         try:
