@@ -1,9 +1,13 @@
 """The nodes that attached clients bring, in simulated time. No trouble of theirs may reach the cluster."""
 
+from unittest import mock
+
 import pytest
+from ray.core.generated.gcs_pb2 import JobTableData
 from support.simulation import World
 
 from zoo_cluster.controller.core.effects import NotifyClients
+from zoo_cluster.node.ray.gcs import Gcs
 from zoo_cluster.wire.errors import ClusterError
 from zoo_cluster.wire.messages.client import RayletLost, RayletReady
 from zoo_cluster.wire.specs import NodeSpec
@@ -137,3 +141,14 @@ def test_the_stop_ends_them_and_takes_no_more(world):
     world.run(1).command.retire_nodes()
     world.run(1)
     assert node.state == "STOPPED" and not world.query.has_nodes()
+
+
+def test_a_node_signs_off_only_when_the_gcs_has_stored_the_end_of_its_job():
+    def jobs(is_dead):
+        own = JobTableData(driver_address={"node_id": b"\x01"}, is_dead=is_dead)
+        return {1: own, 2: JobTableData(driver_address={"node_id": b"\x02"})}
+
+    with mock.patch("ray._raylet.GcsClient") as client:
+        client().get_all_job_info.side_effect = [jobs(False), jobs(False), jobs(True)]
+        Gcs("nowhere:1").end_nodes(["01"])
+    assert [call[0] for call in client().method_calls] == ["get_all_job_info"] * 3 + ["drain_nodes"]

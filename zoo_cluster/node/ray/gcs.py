@@ -29,6 +29,8 @@ _SMALLEST_AMOUNT = 1e-4  # Ray's own precision
 _LARGEST_AMOUNT = 2**63
 _TIMEOUT_S = 5
 _READ_MEMBERSHIP_TIMEOUT_S = 30
+_JOB_END_TIMEOUT_S = 1.5
+_JOB_END_POLL_S = 0.02
 
 # From Ray's autoscaler.proto.
 _NODE_STATUS_DEAD = 2
@@ -96,7 +98,18 @@ class Gcs:
         return bool(reply[0])
 
     def end_nodes(self, ray_node_ids: list[str]) -> None:
-        self._client.drain_nodes([bytes.fromhex(node_id) for node_id in ray_node_ids], _TIMEOUT_S)
+        """First lets the GCS store the end of the jobs there. A node's end would finish such a job a second time.
+
+        Ray counts the users of a job's code, so it would then delete the classes of that job's detached actors.
+        """
+        node_ids = [bytes.fromhex(node_id) for node_id in ray_node_ids]
+        deadline = time.monotonic() + _JOB_END_TIMEOUT_S
+        while self._has_jobs_on(node_ids) and time.monotonic() < deadline:
+            time.sleep(_JOB_END_POLL_S)
+        self._client.drain_nodes(node_ids, _TIMEOUT_S)
+
+    def _has_jobs_on(self, node_ids: list[bytes]) -> bool:
+        return any(not job.is_dead and job.driver_address.node_id in node_ids for job in self._read_users_jobs())
 
     def tell_drivers(self, messages: list[str]) -> None:
         """Prints on every driver's output, by the channel that Ray has for its own warnings."""
