@@ -24,6 +24,7 @@ from .driver import node_check
 from .driver.forwarder import PortForwards
 from .driver.handle import LastingHandle
 from .driver.ray import driver, subscriptions
+from .driver.ray.call_gate import FORKED_CHILD
 from .driver.ray_driver import RayDriver
 from .driver.ray_session import RaySession, Role
 from .driver.spark import app as spark_app
@@ -182,7 +183,7 @@ class ClusterCalls:
     # Looking at the cluster.
 
     def status(self) -> Status:
-        """The cluster now. It costs no Spark job and no Ray call, and answers in every state."""
+        """The cluster now. It costs no Spark job and no Ray call, and answers in every state of the cluster."""
         if self._cluster is None or not self._cluster.is_ours:
             return Status()
         return Status.of(self._cluster.snapshot())
@@ -313,8 +314,10 @@ class ClusterCalls:
 
     def _require_started(self) -> Cluster:
         """Returns the cluster, which may have ended since."""
-        if self._cluster is None or not self._cluster.is_ours:
+        if self._cluster is None:
             raise ClusterError("The cluster has not been started in this process. Call init() first.")
+        if not self._cluster.is_ours:
+            raise ClusterError(FORKED_CHILD)
         return self._cluster
 
     def _require_cluster(self) -> Cluster:
