@@ -115,10 +115,11 @@ def test_a_firewall_that_resets_the_gcs_connection_to_a_raylet_costs_no_node(sta
         lines = lab.run_on(head.host, "ss", "-Htnp", "state", "established", "dst", raylet).splitlines()
         return {line.split()[2].rpartition(":")[2] for line in lines if "gcs_server" in line}
 
-    for _ in range(3):
+    for _ in range(8):  # about one reset in three meets a check
         ports = ports_of_gcs()
         with lab.firewall(node.host, f"tcp sport {{ {', '.join(ports)} }} reject with tcp reset"):
             wait_for(lambda ports=ports: ports_of_gcs() - ports)
-        assert ray.get(work.on(node, work.hostname), timeout=60) == node.host
+        # The task outlasts a few health checks. Two resets with no good check between them would count as a death.
+        assert ray.get(work.on(node, lambda: time.sleep(1) or os.uname().nodename), timeout=60) == node.host
     assert work.count(actor) == 2
     assert work.members(ctx)[1].restarts == 0
