@@ -1,5 +1,5 @@
 import os
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import groupby, zip_longest
 
 import psutil
@@ -89,3 +89,10 @@ def start(sc, baseline):
     for context in started:
         print(*context.events()[-60:], sep="\n")
         context.stop()
+
+
+@pytest.fixture
+def opened():
+    """Gives a function that returns its argument, and closes that after the test."""
+    with ExitStack() as stack:
+        yield lambda resource: stack.enter_context(closing(resource))

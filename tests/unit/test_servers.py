@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, closing
 
 import pytest
 from support import ROOT, wait_for
@@ -20,13 +19,6 @@ LOOPBACK = "127.0.0.1"
 SECRET = "secret"
 TIMEOUT_S = 20
 FOREVER_S = 3600
-
-
-@pytest.fixture
-def opened():
-    """Gives a function that returns its argument, and closes that after the test."""
-    with ExitStack() as stack:
-        yield lambda resource: stack.enter_context(closing(resource))
 
 
 @pytest.fixture

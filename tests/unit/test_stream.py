@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing
 
 import pyarrow as pa
 import pytest
@@ -27,12 +26,6 @@ from zoo_cluster.wire.stream import CHUNK_BYTES, Done, Patience, Payload, Stream
 LOOPBACK = "127.0.0.1"
 SECRET = "secret"
 TIMEOUT_S = 20
-
-
-@pytest.fixture
-def opened():
-    with ExitStack() as stack:
-        yield lambda resource: stack.enter_context(closing(resource))
 
 
 @pytest.fixture
