@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 TOP_LEVEL = "top level"
-LAYERS = ["cli", TOP_LEVEL, "data", "driver", "controller", "view", "storage", "node", "wire"]
+LAYERS = ["cli", TOP_LEVEL, "data", "driver", "controller", "view", "environment", "storage", "node", "wire"]
 # What a part may not import, although it lies below. The core does no I/O.
 FORBIDDEN = {
     "controller": ["node.ray"],

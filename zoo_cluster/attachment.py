@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from .cluster import Cluster, ClusterCalls
+from .cluster import Cluster, ClusterCalls, listen_for
 from .driver import connection_file as files
 from .driver import discovery
 from .driver.discovery import ClusterRecord
@@ -120,6 +120,7 @@ class AttachedCluster(Cluster):
         link = self.handle.socket
         ip = network.own_address(link.getsockname()[0], socket.gethostname())
         self.own_hosts = [ip]
+        self.program.serve_itself(listen_for(self.spec, [ip]), ip, self._progress_bar.show, self.resources)
         reached = replace(self.spec, driver_hosts=[link.getpeername()[0]])  # an agent calls only one address
         self._node_id = self.handle.request(api.AddClientNode(socket.gethostname(), self._pid))
         parent = procs.identity(self._pid)

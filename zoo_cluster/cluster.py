@@ -30,10 +30,13 @@ from .driver.ray_session import RaySession, Role
 from .driver.spark import app as spark_app
 from .driver.spark.application import Application
 from .driver.startup import Waiter
+from .environment.added_files import AddedFile
+from .environment.program import Program
 from .storage import node_environment
 from .storage.location import Storage
 from .storage.lookup import ClusterStorage
 from .view.logs import NodeLogs
+from .view.progress import ProgressBar
 from .view.status import Status
 from .wire import groups, network, parsers
 from .wire import settings as model
@@ -66,7 +69,10 @@ class Cluster(ABC):
         self._pid = os.getpid()
         self._apps: dict[Any, Application] = {}  # by SparkContext or Spark Connect session
 
-        self._ray = RayDriver(spec, init_keywords)
+        self._progress_bar = ProgressBar()
+
+        self.program = Program(spec, spark_app.files_folder)
+        self._ray = RayDriver(spec, init_keywords, self.program)
         self.session = RaySession(handle, self._ray, role)
         self.wait = Waiter(handle, self.session)
         self.storage = ClusterStorage(spec.env[node_environment.LOCATION])
@@ -75,7 +81,13 @@ class Cluster(ABC):
             handle, self._find_app, spec.block_secret, settings.start_timeout, self._holds_the_nodes
         )
         self.streaming = Streaming(
-            handle, spec, lambda: self.settings, self._open_streaming_port, self._find_app, self._holds_the_nodes
+            handle,
+            spec,
+            self.program,
+            lambda: self.settings,
+            self._open_streaming_port,
+            self._find_app,
+            self._holds_the_nodes,
         )
 
     @property
@@ -130,6 +142,8 @@ class Cluster(ABC):
                 subscriptions.renew()
             case api.WorkerKilled():
                 self._ray.explain_deaths(notice.explanation)
+            case api.Copying():
+                self._progress_bar.show(notice)
             case api.NodeDraining():
                 self.data.nodes_changed()
             case api.NodeEnded():
@@ -145,6 +159,7 @@ class Cluster(ABC):
         context = spark_app.context_of(session) or self._default_spark()
         if context not in self._apps:
             self._apps[context] = spark_app.describe(context)
+            self._apps[context].supply_tasks_from(self.spec)
         return self._apps[context]
 
     def _default_spark(self) -> Any:
@@ -276,6 +291,13 @@ class ClusterCalls:
         """
         cluster = self._require_started()
         return cluster.storage.open(nodes_are_up=cluster.session.is_usable and driver.is_connected())
+
+    def add_file(self, path: str | os.PathLike[str]) -> AddedFile:
+        """Offer a file or a folder of any size to the nodes. Each copies it at its first use, once for all its workers.
+
+        Pass the result to a task, an actor or `map_batches`, and use it there as a path.
+        """
+        return self._require_cluster().program.add_file(path)
 
     def from_spark(self, df: "DataFrame", *, vectors: str = "struct") -> "Dataset":
         """Compute a DataFrame, and hand its rows to Ray. They are kept twice, and do not pass through the driver.

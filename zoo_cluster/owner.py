@@ -12,6 +12,7 @@ import ctypes
 import os
 import secrets
 import socket
+import sys
 import threading
 import time
 import warnings
@@ -50,7 +51,7 @@ from .wire.errors import ClusterError, StartupError
 from .wire.events import EventKind
 from .wire.immutable import immutable
 from .wire.messages import client as api
-from .wire.messages.owner import ControllerOrders
+from .wire.messages.owner import ControllerOrders, DriverPython
 from .wire.messages.storage import Endpoint
 from .wire.settings import Settings
 from .wire.specs import ClusterSpec
@@ -99,6 +100,7 @@ class OwnedCluster(Cluster):
             self._sockets = _open_sockets(spec, settings, on_failure)
             dashboard_port = on_failure.enter_context(listen_for(spec, list(LOOPBACK)))
             spec = _with_ports(spec, settings, self._sockets)
+            app.supply_tasks_from(spec)
             self._launcher = self._make_launcher(spec, app.driver_ip(settings.driver_host))
             self.status_url = _page_url(self._sockets.get("page"), self._page_token)
             self._dashboard = Forwarder(self._find_dashboard, listener=dashboard_port)
@@ -213,6 +215,7 @@ class OwnedCluster(Cluster):
             driver_share=self._driver_share,
             driver_is_in_cluster=self.app.driver_is_in_cluster,
             page_token=self._page_token,
+            python=DriverPython(self.program.search.library_folders, sys.base_prefix),
         )
 
     def _make_launcher(self, spec: ClusterSpec, driver_ip: str) -> Launcher:
@@ -347,7 +350,7 @@ def _open_sockets(spec: ClusterSpec, settings: Settings, undo: ExitStack) -> dic
         sockets["name"] = undo.enter_context(discovery.claim(settings.name))
     if settings.status_port is not None:
         sockets["page"] = undo.enter_context(_open_page_port(spec, settings.status_host, settings.status_port))
-    for use in ("port", "files"):
+    for use in ("port", "files", "source"):
         sockets[use] = undo.enter_context(listen_for(spec, spec.driver_hosts))
     sockets["grants"] = undo.enter_context(grants.open_listener(spec.block_secret))
     for each in sockets.values():
@@ -375,11 +378,12 @@ def _page_url(page: socket.socket | None, token: str) -> str | None:
 
 
 def _with_ports(spec: ClusterSpec, settings: Settings, sockets: dict[str, socket.socket]) -> ClusterSpec:
-    """Tells the nodes where the controller and the file server are."""
+    """Tells the nodes where the controller, the file server and the source are."""
     files_port = sockets["files"].getsockname()[1]
     files = Endpoint(spec.driver_hosts, files_port, spec.block_secret, os.getcwd(), spec.port_range)
     storage_variables = node_environment.variables(location.resolve(settings.storage), files)
-    return replace(spec, driver_port=sockets["port"].getsockname()[1], env=spec.env | storage_variables)
+    ports = {"driver_port": sockets["port"].getsockname()[1], "source_port": sockets["source"].getsockname()[1]}
+    return replace(spec, env=spec.env | storage_variables, **ports)
 
 
 def _release_free_pages() -> None:

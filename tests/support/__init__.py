@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BARE_PYTHON = f"{sys.prefix}/bare/bin/python"  # has plain `ray` and nothing else
+EMPTY_PYTHON = os.environ.get("LAB_EMPTY_PYTHON")  # has no library, and sees neither this checkout nor HOME
 
 
 def wait_for(condition, timeout=60):

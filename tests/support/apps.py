@@ -3,7 +3,7 @@
 import os
 import sys
 
-from . import BARE_PYTHON, lab, wait_for
+from . import BARE_PYTHON, EMPTY_PYTHON, lab, wait_for
 
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 COMMON = {
@@ -28,9 +28,8 @@ def get(master, python=None, **conf):
     from pyspark import SparkConf, SparkContext
 
     conf = {name.replace("__", "."): str(value) for name, value in conf.items()}
-    python = {None: sys.executable if master.startswith("local") else BARE_PYTHON, "full": sys.executable}.get(
-        python, python
-    )
+    usual = sys.executable if master.startswith("local") else BARE_PYTHON
+    python = {None: usual, "full": sys.executable, "empty": EMPTY_PYTHON}.get(python, python)
     sc = _current.get("sc")
     if sc and sc._jsc and _current["key"] == (master, python, conf) and not lab.disturbed and _is_whole(sc):
         return sc

@@ -1,4 +1,4 @@
-"""The controller's process: the service, the file server and the status page.
+"""The controller's process: the service, the file server, the source of libraries and the status page.
 
 They have a process of their own because they must go on while the user's code holds the GIL, sits in a debugger or
 handles a signal. It is a new interpreter and no fork, which would copy the user's memory and the locks of their
@@ -12,6 +12,7 @@ be told the ports before this process is up. The sockets, by use:
     port      for tasks, agents and the other clients
     name      holds the cluster's name, if it has one
     files     the file server's port
+    source    where nodes fetch libraries, own code and added files
     grants    where programs on this host name the paths to serve
     page      the status page, with `status_port`
 """
@@ -71,6 +72,8 @@ def _start_servers(
             location, orders.driver_is_in_cluster, sockets["files"], sockets["grants"], cluster.block_secret
         )
         servers.enter_context(closing(files)).start()
+    if "source" in sockets:
+        servers.enter_context(closing(service.open_source(sockets["source"]))).start()
     if "page" in sockets:
         from .page import StatusPage  # http.server is slow to import
 

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from ..environment.source import Source
 from ..wire import codec, network
 from ..wire.calls import Call, refuse
 from ..wire.connection import Connection
@@ -57,6 +58,7 @@ class ControllerService:
         port: socket.socket,
     ) -> None:
         self._cluster = cluster = orders.cluster
+        self._python = orders.python
         self._loop = loop = EventLoop()
         self._core = core = Core(settings, socket.gethostname(), orders.driver_share)
 
@@ -81,6 +83,19 @@ class ControllerService:
 
         self._schedule = Schedule(core, loop)
         self._last_error = ""
+
+    def open_source(self, listener: socket.socket) -> Source:
+        """The caller starts and closes it."""
+        source = Source(
+            listener,
+            self._cluster.block_secret,
+            on_progress=lambda copying: self._loop.post(partial(self._subscribers.notify, copying)),
+            python=self._python,
+            on_advice=lambda text: self._loop.post(partial(self._core.observe.advised, text)),
+        )
+        self._status.libraries_of = source.libraries_of
+        self._subscribers.on_node_ended = source.forget
+        return source
 
     def run(self) -> None:
         """Returns when the cluster has ended, and its records are written. Only `say_goodbye` is left then."""

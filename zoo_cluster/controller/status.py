@@ -5,6 +5,7 @@ The core's views lack what only the service knows, such as the ids and the time,
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from functools import partial
 from ..node.linux import node_dir, procs
 from ..wire import RELEASE
 from ..wire.messages.owner import ControllerOrders
-from ..wire.snapshot import Snapshot
+from ..wire.snapshot import NodeLibraries, NodeStatus, Snapshot
 from ..wire.views import Progress
 from ..wire.worker import Outlet
 from .core.queries import Queries
@@ -93,6 +94,7 @@ class StatusSource:
         self._started_at = time.monotonic()
         self._ended_at: float | None = None
         self._before_stop: Snapshot | None = None
+        self.libraries_of: Callable[[str], NodeLibraries | None] = lambda node_id: None
 
     def note_stop(self) -> None:
         self._before_stop = self.snapshot()
@@ -106,6 +108,7 @@ class StatusSource:
         measured_at = self._ended_at or time.monotonic()
         return replace(
             snapshot,
+            nodes=[replace(node, libraries=self._libraries(node)) for node in snapshot.nodes],
             id=self._orders.cluster.cluster_id,
             name=self._orders.app_name,
             cluster_name=self._query.settings.name,
@@ -115,6 +118,11 @@ class StatusSource:
             uptime=measured_at - self._started_at,
             recent_events=events.since(events.count - RECENT_EVENTS),
         )
+
+    def _libraries(self, node: NodeStatus) -> NodeLibraries | None:
+        if node.executor is not None and self._orders.cluster.environment == "executor":
+            return NodeLibraries()
+        return self.libraries_of(node.id)
 
     def snapshot_before_stop(self) -> Snapshot:
         return self._before_stop or self.snapshot()

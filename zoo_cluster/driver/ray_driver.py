@@ -6,18 +6,23 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import Any
 
+from ..environment import added_files, own_code
+from ..environment.program import Program
 from ..node import lost_hosts
-from ..node.ray import log_stream, options, patches, worker
-from ..storage import program
+from ..node.depot import Depot
+from ..node.ray import copied_variables, log_stream, options, patches, worker
+from ..storage import program as storage_program
 from ..wire.errors import ClusterError
+from ..wire.messages.environment import ProgramRef
 from ..wire.specs import ClusterSpec
 from ..wire.views import RayletAddress
-from .ray import driver, environment, session_gates, trial, trial_dirs
+from .ray import driver, environment, revisions, session_gates, trial, trial_dirs
 from .ray.session_gates import Reason, SessionGates
+from .spark import udfs
 
 EXPLANATION_LIFE_S = 120.0
 MAX_FLUSH_S = 0.5
@@ -27,7 +32,9 @@ UNFLUSHED_PRINTS_S = 0.25  # for nodes that `ray start` has started
 class RayDriver:
     """All that a RaySession does to Ray. Most of it can block for long."""
 
-    def __init__(self, cluster: ClusterSpec, init_keywords: Mapping[str, Any]) -> None:
+    def __init__(self, cluster: ClusterSpec, init_keywords: Mapping[str, Any], program: Program) -> None:
+        self._program = program
+        self._job_revision: ProgramRef | None = None
         self._cluster = cluster
         self.init_keywords = init_keywords  # for the next connect
         self._environment = environment.Environment()
@@ -51,7 +58,12 @@ class RayDriver:
         session_gates.guard(before_call)
         self._gates.install(self._patches)
         self._patches.callback(driver.explain_deaths(self._recent_explanation))
-        program.join(self._cluster.env, self._patches)
+        storage_program.join(self._cluster.env, self._patches)
+        self._program.watch_imports(self._patches)
+        revisions.mark_submissions(self._mark_of_revision, self._patches)
+        revisions.pass_broadcasts(self._program, self._patches)
+        copied_variables.filter_runtime_envs(self._patches)
+        udfs.guard_against_ray(self._patches)
         trial_dirs.install(self._patches)
         worker.import_if_present(worker.TASK_IMPORTS)
 
@@ -88,7 +100,11 @@ class RayDriver:
             return True
 
         trial.run(raylet, is_obsolete)
-        address_info = driver.connect(raylet, self.init_keywords, gives_up)
+        self._job_revision = self._program.begin_job()
+        metadata = {own_code.VARIABLE: own_code.describe(self._job_revision)}
+        address_info = driver.connect(raylet, self.init_keywords, gives_up, metadata)
+        with suppress(OSError):  # the node has gone meanwhile
+            added_files.use(Depot(os.path.dirname(raylet.temp_dir)))
         atexit.unregister(sys.modules["ray"].shutdown)  # it sleeps, and a forked child would run it too
         lost_hosts.watch(os.path.dirname(raylet.temp_dir))
         return address_info
@@ -114,6 +130,10 @@ class RayDriver:
         """For a while, adds this to Ray's errors about dead workers."""
         self._explanation = explanation
         self._explained_at = time.monotonic()
+
+    def _mark_of_revision(self) -> str | None:
+        current = self._program.current()
+        return None if current is self._job_revision else own_code.describe(current)
 
     def _recent_explanation(self) -> str:
         is_recent = time.monotonic() - self._explained_at < EXPLANATION_LIFE_S

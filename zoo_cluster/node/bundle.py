@@ -43,6 +43,16 @@ SHIPPED = (
     "data.streaming.actor",
     "data.streaming.task",
     "data.values",
+    "environment.added_files",
+    "environment.installed",
+    "environment.libraries",
+    "environment.own_code",
+    "environment.sitecustomize",
+    "environment.spark_habits",
+    "environment.spark_tasks",
+    "environment.startup",
+    "environment.virtualenvs",
+    "environment.worker_preload",
     "storage.disks",
     "storage.file_apis",
     "storage.filesystem",
@@ -60,7 +70,8 @@ SHIPPED = (
 )
 _INSTRUCTIONS_PER_ENTRY = 8
 _LINE_ONLY, _NO_LINE = 0xE8, 0xF8  # how an entry of those two kinds begins
-_RUN_AS_TEXT = ("zoo_cluster.node.loader", "zoo_cluster.node.fork_client")
+_RUN_AS_TEXT = ("zoo_cluster.node.loader", "zoo_cluster.node.fork_client", "zoo_cluster.node.ray.unconnected")
+_SITECUSTOMIZE = "zoo_cluster.environment.sitecustomize"
 _BOOTSTRAP = ";".join(
     [
         "import marshal,sys",
@@ -102,6 +113,8 @@ def _add_module(files: zipfile.ZipFile, spec: Any) -> None:
     contents: dict[str, bytes | str] = {f"{stem}.pyc": _UNCHECKED_PYC_HEADER + marshal.dumps(code)}
     if spec.name in _RUN_AS_TEXT:
         contents[f"{stem}.py"] = spec.loader.get_source(spec.name)
+    if spec.name == _SITECUSTOMIZE:
+        contents = {"sitecustomize.py": spec.loader.get_source(spec.name)}
     for name, content in contents.items():
         files.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, compresslevel=4)
 
@@ -195,16 +208,33 @@ def portable(module: str, function: str, *bound: object) -> Callable[..., Any]:
     return call
 
 
+def as_text(module: str, function: str) -> Callable[..., Any]:
+    """Like `portable`, for a module that is run as text, and so travels without the archive."""
+    text = source(archive(), module)
+
+    def call(*arguments: object):  # type: ignore[no-untyped-def]
+        scope: dict[str, Any] = {"__name__": "zoo_cluster_text"}
+        exec(text, scope)
+        return scope[function](*arguments)
+
+    return call
+
+
 def spawn_agent(packed: bytes, cluster: ClusterSpec, node: NodeSpec, env: Mapping[str, str]) -> None:
-    """Starts an agent in a new interpreter, which detaches itself.
+    spawn(packed, "node.entry", cluster, node, f"agent {node.node_id}", env)
+
+
+def spawn(packed: bytes, module: str, cluster: ClusterSpec, node: NodeSpec, title: str, env: Mapping[str, str]) -> str:
+    """Runs the module's `main` in a new interpreter, which detaches itself. Returns the last line that it has printed.
 
     The specs go through a pipe, so that no secret shows in a command line. Raises OSError with what
     the process wrote if it fails before it has detached.
     """
     specs = [codec.to_plain(cluster), codec.to_plain(node)]
-    payload = marshal.dumps([source(packed, "node.loader"), packed, "node.entry", specs])
-    command = [sys.executable, "-c", _BOOTSTRAP, f"zoo_cluster-agent {node.node_id}"]
-    result = subprocess.run(command, input=payload, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    payload = marshal.dumps([source(packed, "node.loader"), packed, module, specs])
+    command = [sys.executable, "-c", _BOOTSTRAP, f"zoo_cluster-{title}"]
+    result = subprocess.run(command, input=payload, env=env, capture_output=True)
     if result.returncode:
         last_output = os.fsdecode(result.stderr)[-MAX_ERROR_CHARS:]
         raise OSError(f"{sys.executable} exited with status {result.returncode}: {last_output}")
+    return os.fsdecode(result.stdout).rpartition("\n")[2]

@@ -21,14 +21,15 @@ MAX_INHERITED_DESCRIPTOR = 64
 def main(archive: bytes, plain_cluster: codec.Plain, plain_node: codec.Plain) -> None:
     cluster: ClusterSpec = codec.from_plain(ClusterSpec, plain_cluster)
     node: NodeSpec = codec.from_plain(NodeSpec, plain_node)
-    _detach()
+    detach()
     node_dir = None
     failure = None
     try:
         node_dir = NodeDir.create()
     except OSError as error:
         failure = str(error)  # the agent still runs, to tell the driver
-    _redirect_output(node_dir)
+    redirect_output(node_dir)
+    os.closerange(3, MAX_INHERITED_DESCRIPTOR)
     guard_process = procs.identity(os.getpid())  # now: by the time the agent asks, its parent may be another
 
     def run_agent() -> None:
@@ -41,7 +42,7 @@ def main(archive: bytes, plain_cluster: codec.Plain, plain_node: codec.Plain) ->
     guard(run_agent, clean_up, max_stopped_s=cluster.lease_ttl)
 
 
-def _detach() -> None:
+def detach() -> None:
     # No setsid: YARN finds an orphan by its session. A group of its own is enough to miss Spark's signals.
     os.setpgid(0, 0)
     for number in (*STOP_SIGNALS, signal.SIGCHLD):
@@ -52,7 +53,7 @@ def _detach() -> None:
         os._exit(0)
 
 
-def _redirect_output(node_dir: NodeDir | None) -> None:
+def redirect_output(node_dir: NodeDir | None) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     output = null
     if node_dir:
@@ -60,4 +61,3 @@ def _redirect_output(node_dir: NodeDir | None) -> None:
     os.dup2(null, 0)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    os.closerange(3, MAX_INHERITED_DESCRIPTOR)

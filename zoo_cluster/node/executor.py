@@ -14,6 +14,7 @@ from importlib.machinery import PathFinder
 from itertools import pairwise
 
 from ..wire.immutable import immutable
+from .depot import is_in_a_depot
 from .linux import procs
 
 # Spark's thread limit, its secret, and what leads to some other Ray.
@@ -22,6 +23,7 @@ DROPPED_VARIABLES = frozenset(
 )
 # Under Kubernetes' statefulset and deployment allocators, an executor asks the driver for its id after it has started.
 _UNASSIGNED_ID = "EXECID"
+SPARK_FILES = "ZOO_CLUSTER_SPARK_FILES"  # the folder of `SparkFiles`, for the node's workers
 _PRINT_PATH = "import os,sys;sys.stdout.buffer.write(os.fsencode('\\0'.join(['',*sys.path,''])))"
 
 
@@ -124,6 +126,13 @@ def environment(keep: list[str]) -> dict[str, str]:
     return env
 
 
+def spark_files() -> dict[str, str]:
+    """Returns the variable that tells a node where this Spark task has its shipped files."""
+    from pyspark import SparkFiles
+
+    return {SPARK_FILES: os.path.abspath(SparkFiles.getRootDirectory())}
+
+
 def _python_path() -> str:
     """Returns the PYTHONPATH with which a new interpreter imports what this one would.
 
@@ -149,7 +158,7 @@ def _entries() -> list[str]:
     """Returns the usable entries of `sys.path`, without the standard library's."""
     standard = {sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib")}
     standard |= {os.path.join(folder, "lib-dynload") for folder in standard}
-    entries = [os.path.abspath(entry) for entry in sys.path if not entry.endswith(".jar")]
+    entries = [os.path.abspath(entry) for entry in sys.path if not entry.endswith(".jar") and not is_in_a_depot(entry)]
     return [entry for entry in dict.fromkeys(entries) if entry not in standard and os.path.exists(entry)]
 
 

@@ -16,6 +16,7 @@ import time
 from contextlib import suppress
 from importlib import import_module
 
+from ..wire.errors import SupplyError
 from . import fork_request
 from .linux import procs
 from .linux.node_dir import NodeDir
@@ -34,7 +35,8 @@ def main(listener_descriptor: int, agent_pid: int, node_dir: str, runs_tasks: bo
     signal.signal(signal.SIGUSR1, on_agent_death)
     procs.signal_on_parent_death(agent_pid, signal.SIGUSR1)
     gc.disable()
-    worker.preload()
+    with suppress(ImportError, SupplyError):  # the Ray runner meets it again, and can tell the agent
+        worker.preload()
     gc.freeze()  # the children's collections would copy every page
     serve(socket.socket(fileno=listener_descriptor), worker.TASK_IMPORTS if runs_tasks else ())
 

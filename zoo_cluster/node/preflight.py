@@ -26,7 +26,8 @@ THREADS_PER_CORE = 50
 
 def check(cluster: ClusterSpec, node: NodeSpec, node_dir: NodeDir) -> memory.Budget:
     """Returns the node's memory budget, and makes its folders. Raises StartupError with the cause and the remedy."""
-    _check_ray(cluster.ray_version)
+    if cluster.environment == "executor" or node.on_driver:
+        _check_ray(cluster.ray_version)
     budget = memory_budget(cluster, node)
     cores = max(1, node.cores)
     _check_address_space(budget.object_store)
@@ -57,7 +58,7 @@ def _measure_host() -> memory.Host:
 
 def _check_ray(wanted: str) -> None:
     found = versions.ray_version()
-    remedy = f"Install ray=={wanted} there, or ship the driver's environment with --archives and set PYSPARK_PYTHON."
+    remedy = f"Install ray=={wanted} there, or leave the setting environment at auto."
     if found is None:
         raise StartupError(f"Ray is not installed for its Python, {sys.executable}. {remedy}")
     if found != wanted:

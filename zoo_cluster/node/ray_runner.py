@@ -14,9 +14,11 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from importlib import import_module
 
 from ..wire import network
 from ..wire.calls import Call, Reply, refuse
+from ..wire.errors import SupplyError
 from ..wire.events import EventKind
 from ..wire.messages.agent import (
     AgentEvent,
@@ -66,6 +68,11 @@ def run(request: ForkRequest) -> None:
     runner = None
     try:
         runner = RayRunner(agent.receive(StartRay), agent)
+        try:
+            import_module("ray")
+        except (ImportError, SupplyError) as error:
+            agent.send(RayFailed(str(error)))
+            return
         runner.start(block_listener=socket.socket(fileno=request.extra_descriptors[0]))
         runner.serve_calls()
     except patches.MissingName as error:

@@ -7,7 +7,6 @@ loop proves that the node is looked after.
 
 import os
 import signal
-import socket
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -33,6 +32,7 @@ from ..wire.reports import AgentInfo, NodeReport
 from ..wire.specs import ClusterSpec, DesiredState, NodeSpec
 from . import lost_hosts, preflight, session_folder
 from .children import ForkServer, node_environment
+from .depot import Depot
 from .disk import Disk
 from .link import Instruction, Link
 from .linux import procs
@@ -60,7 +60,6 @@ class _Prepared:
     node: RayNode
     node_dir: NodeDir
     server: ForkServer
-    probe_listener: socket.socket  # lets the controller find out whether it can reach this host
 
 
 class Supervisor:
@@ -134,13 +133,15 @@ class Supervisor:
         node_dir.add_owner()
         session_folder.leave(node_dir)
         budget = preflight.check(cluster, spec, node_dir)
+        listener = network.Ports(cluster.port_range, cluster.named_ports).listen(spec.ip)
+        port = listener.getsockname()[1]
+        Depot.create(node_dir, cluster, spec, port).serve(listener)
         server = ForkServer(node_dir, self._archive, node_environment(cluster, spec), spec.cores)
         server.ensure_running()
-        probe_listener = network.Ports(cluster.port_range, cluster.named_ports).listen(spec.ip)
         self._info = replace(
             self._info,
             node_dir=node_dir.path,
-            probe_port=probe_listener.getsockname()[1],
+            probe_port=port,
             memory=budget.total,
             object_store=budget.object_store,
             advice=budget.advice,
@@ -153,7 +154,7 @@ class Supervisor:
         if has_memory_limit and not spec.on_driver:
             watchdog = MemoryWatchdog(cluster, spec, budget.total, self._meter, self._link, self._disk)
             self._repeat(MemoryWatchdog.INTERVAL_S, lambda: watchdog.check(node.api_server))
-        return _Prepared(node, node_dir, server, probe_listener)
+        return _Prepared(node, node_dir, server)
 
     def _repeat(self, interval_s: float, task: Callable[[], None]) -> None:
         def run_task() -> None:
@@ -179,8 +180,6 @@ class Supervisor:
         if self._prepared is None:
             return
         self._report_interval_s = desired.report_interval_s
-        if desired.run_ray:
-            self._prepared.probe_listener.close()
         self._note_lost_hosts(self._prepared.node_dir, desired.lost_hosts)
         self._prepared.node.set_desired_state(desired)
 

@@ -79,7 +79,7 @@ def _offer_executor(archive: bytes, cluster: ClusterSpec, request_id: str, group
 def _spawn_agent(archive: bytes, cluster: ClusterSpec, node: NodeSpec) -> AgentSpawned:
     try:
         session_folder.enter()
-        bundle.spawn_agent(archive, cluster, node, executor.environment(cluster.keep_env))
+        bundle.spawn_agent(archive, cluster, node, executor.environment(cluster.keep_env) | executor.spark_files())
     except OSError as error:
         return AgentSpawned(f"its agent did not start: {error}")
     return AgentSpawned()

@@ -73,17 +73,21 @@ class Grants:
         return self._is_storage_doomed and self.is_storage_folder(root)
 
 
-def open_listener(secret: str) -> socket.socket:
+def open_listener(secret: str, use: str = "paths") -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind(_socket_name(secret))
+    listener.bind(socket_name(secret, use))
     listener.listen()
     return listener
 
 
+def is_own_account(link: socket.socket) -> bool:
+    _, uid, _ = PEER_CREDENTIALS.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, PEER_CREDENTIALS.size))
+    return bool(uid == os.geteuid())
+
+
 def answer(grants: Grants, secret: str, link: socket.socket) -> None:
     """Serves one connection of `request`."""
-    _, uid, _ = PEER_CREDENTIALS.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, PEER_CREDENTIALS.size))
-    if uid != os.geteuid():
+    if not is_own_account(link):
         return
     channel = Channel(link, secret, caller=False)
     while True:
@@ -99,7 +103,7 @@ def answer(grants: Grants, secret: str, link: socket.socket) -> None:
 def request(endpoint: Endpoint, paths: list[str], writable: bool) -> None:
     """Has the driver serve these paths. It is for processes of the driver's host and account."""
     with socket.socket(socket.AF_UNIX) as link:
-        link.connect(_socket_name(endpoint.secret))
+        link.connect(socket_name(endpoint.secret, "paths"))
         channel = Channel(link, endpoint.secret, caller=True)
         for start in range(0, len(paths), PATHS_PER_GRANT):
             channel.send(Grant(paths[start : start + PATHS_PER_GRANT], writable))
@@ -108,6 +112,6 @@ def request(endpoint: Endpoint, paths: list[str], writable: bool) -> None:
                 raise OSError(reply.errno, reply.reason, reply.path)
 
 
-def _socket_name(secret: str) -> str:
+def socket_name(secret: str, use: str) -> str:
     """An abstract name, which the kernel frees with the process."""
-    return f"\0zoo_cluster-paths-{hashlib.sha256(secret.encode()).hexdigest()[:16]}"
+    return f"\0zoo_cluster-{use}-{hashlib.sha256((use + secret).encode()).hexdigest()[:16]}"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..wire.parsers import Range
-from ..wire.snapshot import NodeStatus, Snapshot
+from ..wire.snapshot import NodeLibraries, NodeStatus, Snapshot
 from ..wire.states import NodeState
 from ..wire.units import format_size, format_time
 
@@ -11,6 +11,7 @@ NODE_COLUMNS = ("RANK", "ROLE", "GROUP", "HOST", "STATE", "CPUS", "GPUS", "MEMOR
 GROUP_COLUMNS = ("GROUP", "RUNNING", "WANTED", "MIN", "MAX", "CPUS EACH", "GPUS EACH")
 CLIENT_COLUMNS = ("CLIENT", "SCRIPT", "ACTORS", "TIME")
 MAX_FAILURES = 5
+MAX_NAMED = 6
 _NO_VALUE = "-"
 
 
@@ -26,6 +27,8 @@ def status_text(snapshot: Snapshot) -> str:
         columns = node_columns(snapshot)
         cells = map(node_cells, snapshot.nodes)
         sections.append(table(columns, [[each[column] for column in columns] for each in cells]))
+    if library_lines := libraries(snapshot):
+        sections.append("\n".join(printable(line) for line in library_lines))
     failure_lines = failures(snapshot)
     if failure_lines:
         sections.append("\n".join(printable(line) for line in failure_lines))
@@ -59,6 +62,30 @@ def failures(snapshot: Snapshot) -> list[str]:
     """Describes the first few failures that are known, and not yet acted on."""
     failed = [node for node in snapshot.nodes if node.failure]
     return [f"The {node.role} node on {node.host} has failed: {node.failure}" for node in failed[:MAX_FAILURES]]
+
+
+def libraries(snapshot: Snapshot) -> list[str]:
+    """Says whose libraries the nodes run, in a line for all that run the same."""
+    ranks: dict[str, list[str]] = {}
+    for node in snapshot.nodes:
+        if node.libraries and node.rank is not None:
+            ranks.setdefault(describe_libraries(node.libraries), []).append(str(node.rank))
+    if len(ranks) == 1:
+        return [f"Every node runs {text}." for text in ranks]
+    return [f"Rank {_some(of_text)}: {text}." for text, of_text in list(ranks.items())[:MAX_NAMED]]
+
+
+def describe_libraries(libraries: NodeLibraries) -> str:
+    parts = [f"the {libraries.environment}'s libraries"]
+    for title, versions in (("unlike the driver", libraries.differing), ("copied so far", libraries.copied)):
+        if versions:
+            parts.append(f"{title}: {_some([f'{name} {version}'.strip() for name, version in versions.items()])}")
+    return "; ".join(parts)
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - MAX_NAMED
+    return ", ".join(names[:MAX_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def group_rows(snapshot: Snapshot) -> list[list[str]]:

@@ -25,6 +25,10 @@ class HeadLostError(ClusterError):
     """The driver lost its Ray session. Object references and actor handles from before are invalid."""
 
 
+class SupplyError(ClusterError):
+    """A library, a module or a file cannot be copied to a node. It is no ImportError, which libraries pass over."""
+
+
 class WaitTimeout(ClusterError, TimeoutError):
     """What was waited for did not happen in time."""
 

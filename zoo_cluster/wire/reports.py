@@ -16,7 +16,7 @@ class AgentInfo:
     agent_pid: int = 0
     guard_pid: int = 0
     node_dir: str | None = None
-    probe_port: int | None = None  # lets the controller find out whether it can reach this host
+    probe_port: int | None = None  # its depot's, at which the controller finds out whether it can reach this host
     memory: int = 0
     object_store: int = 0
     advice: str | None = None  # what the user should change, although the node can run

@@ -79,6 +79,11 @@ class Settings:
     )
 
     # Ray's processes, ports and files
+    environment: str = _setting(
+        "auto",
+        parsers.choice("auto", "driver", "executor"),
+        "Whose libraries the nodes use: auto, driver or executor.",
+    )
     env: Mapping[str, str] = _setting(
         {}, parsers.environment, "Environment variables for Ray's processes.", secret=True
     )

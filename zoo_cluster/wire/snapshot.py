@@ -56,6 +56,15 @@ class Membership:
 
 
 @immutable
+class NodeLibraries:
+    """Whose libraries a node runs. The two dicts have versions, by name."""
+
+    environment: str = "executor"  # whose come first; or "driver"
+    copied: dict[str, str] = field(default_factory=dict)  # from the driver, so far
+    differing: dict[str, str] = field(default_factory=dict)  # the executor's own, where the driver has another
+
+
+@immutable
 class NodeStatus:
     """One node, and what it uses. Memory is in bytes."""
 
@@ -85,6 +94,7 @@ class NodeStatus:
     load: list[list[float]] = field(default_factory=list)  # [time, busy cores]
     metrics_addresses: list[str] = field(default_factory=list)  # of Ray's Prometheus exporters, with include_webui
     group: str | None = None  # None on the driver
+    libraries: NodeLibraries | None = None  # None on the driver, and until the node has asked
 
     @property
     def vacant_cpus(self) -> float:
@@ -107,6 +117,8 @@ class NodeStatus:
         """Reads the result of `to_dict()`."""
         values = known_fields(cls, stored)
         values["state"] = NodeState.from_stored(stored["state"])
+        if stored.get("libraries"):
+            values["libraries"] = NodeLibraries(**known_fields(NodeLibraries, stored["libraries"]))
         return cls(**values)
 
 

@@ -85,6 +85,8 @@ class ClusterSpec:
     health_interval: float = 5
     max_pause_s: float = 120  # for which all the driver's processes may be suspended: spark.network.timeout
     gcs_restart: bool = False
+    environment: str = "executor"
+    source_port: int = 0  # where the controller offers libraries, own code and added files
 
     def for_clients(self) -> "ClusterSpec":
         """Leaves out what is true only of Spark's hosts and of the owner's account."""

@@ -135,6 +135,10 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def own_ip(self) -> str:
+        return str(self._socket.getsockname()[0])
+
     def wait_with(self, patience: Patience) -> None:
         """Sets how later calls wait for a silent process."""
         self._patience = patience
@@ -202,11 +206,11 @@ class Stream:
             self.read_into(chunk)
             yield chunk
 
-    def has_news(self) -> bool:
-        """Tells without waiting whether the peer has sent something, or is gone."""
+    def has_news(self, wait_s: float = 0) -> bool:
+        """Tells whether the peer has sent something, or is gone."""
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
-        return bool(poller.poll(0))
+        return bool(poller.poll(wait_s * 1000))
 
     def into_socket(self) -> socket.socket:
         """Ends the stream, and returns its connection for another protocol, whose own ends decide how long to wait."""

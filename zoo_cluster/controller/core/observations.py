@@ -127,7 +127,13 @@ class Observations:
             store.emit(ProbeAgent(node.id, hello.info.ip, hello.info.probe_port))
         return True
 
-    def _take_advice(self, node: Node, advice: str | None) -> None:
+    def advised(self, advice: str) -> None:
+        """The source has something to say of the nodes' libraries. After the start, init() can no longer warn of it."""
+        if self._fleet.state is not ClusterState.STARTING and advice not in self._fleet.advice:
+            self._store.tell_drivers_once(advice)
+        self._take_advice(None, advice)
+
+    def _take_advice(self, node: Node | None, advice: str | None) -> None:
         if advice and advice not in self._fleet.advice:
             self._fleet.advice.append(advice)
             self._store.log(EventKind.WARNING, advice, node)

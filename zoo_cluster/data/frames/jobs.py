@@ -37,7 +37,9 @@ _ONE_COPY = (
 )
 
 
-def write_blocks(df: Any, prefix: str, stores: list[Store], secret: str, dense_columns: list[str]) -> list[Any]:
+def write_blocks(
+    app: Application, df: Any, prefix: str, stores: list[Store], secret: str, dense_columns: list[str]
+) -> list[Any]:
     """Runs the query, and returns a row of `tasks.WRITTEN_BLOCK_SCHEMA` for each block, in order."""
     if not df.columns:
         df = df.selectExpr(f"null as {conversion.PLACEHOLDER_COLUMN}")
@@ -46,7 +48,7 @@ def write_blocks(df: Any, prefix: str, stores: list[Store], secret: str, dense_c
     retyped = pa.schema([field for field in schema if schemas.is_ambiguous(field) and field.type != pa.null()])
     plain_stores = [dataclasses.asdict(store) for store in stores]
     write = bundle.portable("data.frames.tasks", "write_blocks", prefix, secret, plain_stores, retyped, dense_columns)
-    return spark_arrow.collect_mapped(df, write, tasks.WRITTEN_BLOCK_SCHEMA)
+    return spark_arrow.collect_mapped(app, df, write, tasks.WRITTEN_BLOCK_SCHEMA)
 
 
 def dataset_of(written: list[Any], prefix: str, stores: Stores, keeper: BlockKeeper, dense_columns: list[str]) -> Any:

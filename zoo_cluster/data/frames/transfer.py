@@ -76,7 +76,7 @@ class DataTransfer:
 
             try:
                 with app.described("hand a DataFrame to Ray"):
-                    written = jobs.write_blocks(df, prefix, held, self._stores.secret, dense_columns)
+                    written = jobs.write_blocks(app, df, prefix, held, self._stores.secret, dense_columns)
                 if not written:
                     return jobs.empty_dataset(df, dense_columns)
                 return jobs.dataset_of(written, prefix, self._stores, self._keeper, dense_columns)

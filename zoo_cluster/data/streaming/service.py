@@ -15,9 +15,11 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from ...driver.spark.application import Application
+from ...environment.program import Program
 from ...node import bundle
 from ...wire import codec
 from ...wire.calls import Requester
@@ -56,6 +58,7 @@ class Streaming:
         self,
         cluster: Requester,
         spec: ClusterSpec,
+        program: Program,
         settings: Callable[[], Settings],
         open_port: Callable[[Application], tuple[socket.socket, list[str]]],
         find_app: Callable[[Any], Application],
@@ -63,6 +66,7 @@ class Streaming:
     ) -> None:
         self._cluster = cluster
         self._spec = spec
+        self._program = program
         self._settings = settings
         self._open_port = open_port
         self._find_app = find_app
@@ -81,6 +85,8 @@ class Streaming:
         if not spark_schema.names:
             raise ConfigError("The schema of map_batches needs a column.")
         pool = build_pool_spec(fn, schemas.arrow_schema(spark_schema), **options)
+        # A function is pickled by its name, so after a reload it looks the same, and its running actors have old code.
+        pool = replace(pool, fingerprint=f"{pool.fingerprint}-{self._program.current().revision}")
         app = self._find_app(df)
         holds_nodes = self._is_clusters_app(app)
         if holds_nodes and not self._cluster.request(GetProgress()).has_free_task_slot:
@@ -96,7 +102,8 @@ class Streaming:
         function = bundle.portable("data.streaming.task", "map_partition", *arguments)
         # Spark 3 would read a dot in a column's name as a path.
         numbered = df.toDF(*(f"c{index}" for index in range(len(df.columns))))
-        return numbered.mapInArrow(function, spark_schema)
+        with app.with_arrow(function) as supplied:
+            return numbered.mapInArrow(supplied, spark_schema)
 
     def close(self) -> None:
         """Tasks that are running fail, and so do later ones."""

@@ -44,10 +44,7 @@ OLDEST_PYARROW = 16  # the first that can rename a batch's columns, and that kno
 def require_libraries() -> None:
     missing = [name for name in ("pyarrow", "pandas", "fsspec") if not importlib.util.find_spec(name)]
     if missing:
-        raise ConfigError(
-            f"Moving DataFrames needs {', '.join(missing)}, here and on the executors. "
-            "Run `pip install 'zoo_cluster[data]'`."
-        )
+        raise ConfigError(f"Moving DataFrames needs {', '.join(missing)}. Run `pip install 'zoo_cluster[data]'`.")
 
 
 def require_arrow() -> None:

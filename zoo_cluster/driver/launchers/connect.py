@@ -70,14 +70,14 @@ class ConnectLauncher(Launcher):
         request_ids = [*tasks, *(uuid.uuid4().hex for _ in range(spares))]
         serve = bundle.portable("node.task", "serve", codec.to_plain(self._cluster), group)
         profile = self._app.profiles.for_tasks_of(shape)
-        job = ConnectJob(self._app.context, len(request_ids), lambda index: serve(request_ids[index]), profile)
+        job = ConnectJob(self._app, len(request_ids), lambda index: serve(request_ids[index]), profile)
         self._jobs[job] = request_ids
         self._padding.add(request_ids, shape)
         self._has_launched = True
         self._on_first_job()
 
     def _start_empty_tasks(self, count: int, shape: Shape) -> ConnectJob:
-        return ConnectJob(self._app.context, count, lambda index: None, self._app.profiles.for_tasks_of(shape))
+        return ConnectJob(self._app, count, lambda index: None, self._app.profiles.for_tasks_of(shape))
 
     def _count_tasks(self, needed: int, shape: Shape) -> int:
         """Once some executors are taken, a task can reach the right one only if every one gets a task.

@@ -73,7 +73,10 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def connect(
-    raylet: RayletAddress, keywords: Mapping[str, Any], is_obsolete: Callable[[], bool] = lambda: False
+    raylet: RayletAddress,
+    keywords: Mapping[str, Any],
+    is_obsolete: Callable[[], bool] = lambda: False,
+    metadata: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """Calls `ray.init` with the user's keywords, and gives up once `is_obsolete`. Returns the session's addresses."""
     import ray
@@ -83,7 +86,8 @@ def connect(
     # Ray writes into these: a folder becomes the name of a package that only this head has.
     users_keywords = copy_containers(dict(keywords))
     job_config = copy.deepcopy(keywords.get("job_config")) or ray.job_config.JobConfig()
-    job_config.set_metadata("zoo_cluster_script", script_path())
+    for name, value in {"zoo_cluster_script": script_path(), **(metadata or {})}.items():
+        job_config.set_metadata(name, value)
     all_keywords = {
         "namespace": DEFAULT_NAMESPACE,
         **users_keywords,

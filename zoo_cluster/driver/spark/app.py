@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from ...node import bundle
@@ -52,6 +53,14 @@ def active_context_or_session() -> Any:
     from pyspark.sql import SparkSession
 
     return SparkSession.builder.getOrCreate()
+
+
+def files_folder() -> str | None:
+    """Returns where this process's SparkContext keeps the files that it has shipped. It does not import PySpark."""
+    spark_files = getattr(sys.modules.get("pyspark"), "SparkFiles", None)
+    with suppress(Exception):  # it has none, or that has stopped
+        return str(spark_files.getRootDirectory())  # type: ignore[union-attr]
+    return None
 
 
 def describe(context: Any) -> Application:

@@ -5,14 +5,18 @@ the `Allocation` that it gives. `classic.py` adds what the JVM can tell, and `co
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
+from ...node import bundle
+from ...wire import codec
 from ...wire.allocation import Allocation, Executor
 from ...wire.immutable import immutable
-from ...wire.specs import Container
+from ...wire.specs import ClusterSpec, Container
 from . import conf as spark_conf
+from .udfs import CallOnLoad
 
 DEFAULT_EXECUTOR_INSTANCES = 2  # Spark's, on YARN and Kubernetes
 
@@ -50,6 +54,7 @@ class Application(ABC):
         self.dynamic = spark_conf.is_true(conf, "spark.dynamicAllocation.enabled") and not self.local
         self.managed = spark_conf.has_containers(master)
         self.profiles = spark_conf.profiles_of(context, conf, self.container("executor"))
+        self._supplier: ClusterSpec | None = None
 
     @abstractmethod
     def allocation(self) -> Allocation:
@@ -95,6 +100,35 @@ class Application(ABC):
     def described(self, description: str) -> AbstractContextManager[None]:
         """Names the jobs that this thread starts, for Spark's UI."""
         return nullcontext()
+
+    def supply_tasks_from(self, cluster: ClusterSpec) -> None:
+        """Has `with_arrow` take its libraries from this cluster's driver."""
+        if cluster.environment != "executor" and not self._runs_our_python():
+            self._supplier = replace(cluster.for_clients(), secret="", token=None, env={})
+
+    @contextmanager
+    def with_arrow(self, function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+        """Yields the function for tasks whose executor may lack PyArrow. Give it to Spark inside the block."""
+        if self._supplier is None:
+            yield function
+            return
+        with self._apart_from_users_functions() as is_apart:
+            prepare = bundle.portable(
+                "environment.spark_tasks", "prepare", codec.to_plain(self._supplier), not is_apart
+            )
+            in_order = CallOnLoad(prepare), function  # which may hold an Arrow schema
+
+            def supplied(batches):  # type: ignore[no-untyped-def]  # pickled by value, annotations included
+                return in_order[1](batches)
+
+            yield supplied
+
+    def _runs_our_python(self) -> bool:
+        return False
+
+    def _apart_from_users_functions(self) -> AbstractContextManager[bool]:
+        """Gives whether the functions that Spark is handed meanwhile get Python processes of their own."""
+        return nullcontext(False)
 
     def heap(self, role: str) -> int:
         """Returns the bytes of the JVM heap of the "driver" or an "executor"."""

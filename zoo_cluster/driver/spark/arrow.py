@@ -12,7 +12,7 @@ So they have no annotations, and use no name of this module.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from . import connect, copies, jobs
@@ -32,7 +32,9 @@ _CODEGEN = ("spark.sql.codegen.wholeStage", "spark.sql.codegen.maxFields")
 _PYTHON_STEPS = ("Arrow", "Pandas", "Python")
 
 
-def collect_mapped(df: Any, function: Callable[[Iterable[Any]], Iterable[Any]], schema: str) -> list[Any]:
+def collect_mapped(
+    app: Application, df: Any, function: Callable[[Iterable[Any]], Iterable[Any]], schema: str
+) -> list[Any]:
     """Runs `mapInArrow` and `collect`, also for columns with a dot in their name, which Spark 3 reads as a path."""
     names = df.columns
 
@@ -46,10 +48,11 @@ def collect_mapped(df: Any, function: Callable[[Iterable[Any]], Iterable[Any]], 
         return function(map(real_rows, batches))
 
     numbered = df.toDF(*(f"c{index}" for index in range(len(names))))
-    if is_connect(df) or not can_count_rows(numbered):
-        return list(numbered.mapInArrow(map_real_rows, schema).collect())
-    with counting_rows(df.sparkSession.sparkContext):
-        return list(with_blanks(numbered).mapInArrow(map_real_rows, schema).collect())
+    counts_rows = not is_connect(df) and can_count_rows(numbered)
+    with app.with_arrow(map_real_rows) as supplied:
+        mapped = (with_blanks(numbered) if counts_rows else numbered).mapInArrow(supplied, schema)
+    with counting_rows(df.sparkSession.sparkContext) if counts_rows else nullcontext():
+        return list(mapped.collect())
 
 
 def held_frame(
@@ -66,8 +69,10 @@ def held_frame(
         return (batch.serialize() for batch in read(partition))
 
     def batches_of(texts: Any) -> Any:
-        batches = texts.mapPartitions(read_serialized)
-        batches._bypass_serializer = True
+        with app.with_arrow(read_serialized) as supplied:
+            batches = texts.mapPartitions(supplied)
+            batches._bypass_serializer = True
+            batches.id()  # only now does Spark take the function
         return batches
 
     # The batches are kept as they are: as rows they would be millions of objects.
@@ -99,8 +104,10 @@ def _held_through_connect(app: Application, session: Any, texts: list[str], read
         return read(texts[index] for batch in index_batches for index in batch[0].to_pylist())
 
     indexes = session.range(0, len(texts), numPartitions=len(texts))
+    with app.with_arrow(read_indexes) as supplied:
+        frame = indexes.mapInArrow(supplied, schema)
     try:
-        return connect.local_checkpoint(indexes.mapInArrow(read_indexes, schema), copies.storage_level())
+        return connect.local_checkpoint(frame, copies.storage_level())
     except Exception as error:
         if full := copies.full_executor(error):
             raise copies.no_room(app, full) from error

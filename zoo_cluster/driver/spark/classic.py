@@ -4,8 +4,8 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from . import conf as spark_conf
 from . import jobs
 from .application import Application, ExecutorCounts, ExecutorResults
 from .executors import ExecutorList, count_on_standalone
+
+_OWN_POOL = "ZOO_CLUSTER_TASK"
 
 
 def is_stopped(context: Any) -> bool:
@@ -111,6 +113,19 @@ class SparkApp(Application):
         executors = self.executors.refresh()
         counts = self._configured_counts(len(executors)) or self._count_on_standalone(list(executors.values()))
         return self._allocation_of(executors, counts)
+
+    def _runs_our_python(self) -> bool:
+        return self.local and self.context.pythonExec == sys.executable
+
+    @contextmanager
+    def _apart_from_users_functions(self) -> Iterator[bool]:
+        """Spark keeps a pool of Python processes for each set of variables, and each function has a copy of those."""
+        variables = self.context.environment
+        variables[_OWN_POOL] = "1"
+        try:
+            yield True
+        finally:
+            variables.pop(_OWN_POOL, None)
 
     def _local_cores(self) -> int:
         if self.master == "local":

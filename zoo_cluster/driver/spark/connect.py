@@ -65,7 +65,7 @@ class ConnectApp(Application):
 
     def on_executors(self, work: Callable[[], Any], description: str, timeout_s: float) -> ExecutorResults:
         deadline = time.monotonic() + timeout_s
-        results, error = on_executors(self.context, work, lambda: time.monotonic() > deadline)
+        results, error = on_executors(self, work, lambda: time.monotonic() > deadline)
         return ExecutorResults(results, [], error)
 
     def allocation(self) -> Allocation:
@@ -128,7 +128,7 @@ class ConnectApp(Application):
         executors: dict[str, Executor] = {}
         settled_at = None
         while not self._is_closed:
-            found, error = on_executors(self.context, describe, lambda: self._is_closed)
+            found, error = on_executors(self, describe, lambda: self._is_closed)
             if error:
                 raise StartupError(f"A node cannot start: {error}")
             total_cores = default_parallelism(self.context)
@@ -174,8 +174,9 @@ class BackgroundCall:
 class ConnectJob:
     """Runs `task(index)` in `count` tasks. A task's result must be plain."""
 
-    def __init__(self, session: Any, count: int, task: Callable[[int], Any], profile: Any = None) -> None:
-        self._session = session
+    def __init__(self, app: Application, count: int, task: Callable[[int], Any], profile: Any = None) -> None:
+        self._app = app
+        self._session = app.context
         self._tag = f"zoo_cluster-{uuid.uuid4().hex}"
         self._call = BackgroundCall(partial(self._collect, count, task, profile))
 
@@ -203,7 +204,8 @@ class ConnectJob:
         indexes = self._session.range(0, count, numPartitions=count)
         if profile:  # only a map takes one, and it then holds for the whole stage
             type(self._session)._active_session.session = self._session  # PySpark registers the profile with this
-            indexes = indexes.mapInArrow(lambda batches: batches, "id long", profile=profile)
+            with self._app.with_arrow(lambda batches: batches) as supplied:
+                indexes = indexes.mapInArrow(supplied, "id long", profile=profile)
         # Not Arrow's kind of function, which would need PyArrow on the executors.
         run_task = udf(lambda index: json.dumps(task(index)), "string", useArrow=False)
         return [json.loads(text) for (text,) in indexes.select(run_task("id")).collect()]
@@ -231,16 +233,16 @@ def default_parallelism(session: Any) -> int:
 
 
 def on_executors(
-    session: Any, work: Callable[[], Any], is_over: Callable[[], bool]
+    app: Application, work: Callable[[], Any], is_over: Callable[[], bool]
 ) -> tuple[dict[str, Any], str | None]:
     """Calls `work` on every executor that has a free slot. Returns the results by executor, and any error.
 
     Spark deals a job's tasks out to the executors in turn. So all were reached once one of them has got a second task.
     """
     results: dict[str, Any] = {}
-    count = default_parallelism(session)
+    count = default_parallelism(app.context)
     while count <= MAX_TASKS:
-        job = ConnectJob(session, count, lambda index: work())
+        job = ConnectJob(app, count, lambda index: work())
         try:
             while not job.is_done(wait_s=0.05):
                 if is_over():

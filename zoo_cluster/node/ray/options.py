@@ -43,7 +43,7 @@ _HEAD_PORTS = ("port", "dashboard-port", "ray-client-server-port")
 _PORT_OPTION = re.compile(r"(.*-)?port(s|-list)?")
 
 _PRELOAD_VARIABLE = "RAY_preload_python_modules"
-_WORKER_PRELOAD = "zoo_cluster.storage.worker_preload,zoo_cluster.node.ray.worker_preload"
+_WORKER_PRELOAD = ",".join(f"zoo_cluster.{part}.worker_preload" for part in ("environment", "storage", "node.ray"))
 
 _TIMEOUT_MARK_MS = 7  # no other library's sockets have so odd a timeout, so `lost_hosts` can tell Ray's by it
 _WEEK_S = 7 * 86400

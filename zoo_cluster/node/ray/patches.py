@@ -226,7 +226,14 @@ GCS_CLIENT = Patch(
     ),
     without="what needs that call fails: autoscale, auto_stop, drains, the membership or Ray's tools",
 )  # the nodes use it, and they have the same Ray, but only the driver can warn the user
+MARK_REVISION = Patch(
+    reason="Ray reuses a worker whatever it has imported, unless the task's runtime_env differs.",
+    needs=("ray.remote_function:RemoteFunction._remote(serialized_runtime_env_info)", "ray.actor:ActorClass._remote"),
+    without="after a reload or an install, workers that have run before keep the old code",
+    changes=("RemoteFunction._remote", "ActorClass._remote"),
+)
 ON_DRIVER = (
+    MARK_REVISION,
     GCS_CLIENT,
     SESSION_ADDRESS,
     PIN_RAYLET,
@@ -425,6 +432,31 @@ RECEIVE_FLUSH = Patch(
     without="a stop waits a fixed time for the last output",
 )
 
+# For the driver's libraries and own code.
+
+JOB_METADATA = Patch(
+    reason="Nothing public tells a worker the metadata of its job, which names the program.",
+    needs=("ray._raylet:CoreWorker.get_job_config",),
+    without="tasks cannot import the program's own modules: pass them as a working_dir",
+)
+VIRTUALENVS = Patch(
+    reason="Ray's virtualenv for `pip` needs the library virtualenv, and lacks what comes from the driver.",
+    needs=("ray._private.runtime_env.virtualenv_utils:create_or_get_virtualenv",),
+    without="`pip` in a runtime_env needs Ray and virtualenv to be installed on the executors",
+    changes=("virtualenv_utils.create_or_get_virtualenv", "modules.virtualenv"),
+)
+REFUSE_IN_SPARK_TASKS = Patch(
+    reason="A Ray call in a Spark task would start a local cluster there.",
+    needs=(),  # its text runs where this file is not
+    without="such a call would leave a Ray cluster on the executor",
+    if_present=(
+        "ray._private.auto_init_hook:auto_init_ray",
+        "ray._private.worker:Worker.check_connected",
+        "ray._private.worker:global_worker.connected",
+    ),
+    changes=("auto_init_hook.auto_init_ray", "Worker.check_connected", "CloudPickleSerializer.dumps"),
+)
+
 # In a forked worker.
 
 FORK_RUNTIME_ENV = Patch(
@@ -476,6 +508,24 @@ SPILL_FOLDER = Patch(
 # These wrap public names, which need no check.
 
 PUBLIC_WRAPPERS = (
+    Patch(
+        reason="A copy of os.environ as `env_vars` holds the submitter's raylet, folders and token.",
+        needs=(),
+        without="workers with such a runtime_env would not start",
+        changes=("runtime_env_class.serialize",),
+    ),
+    Patch(
+        reason="Spark sets up SparkFiles only in its own tasks, and puts shipped files only into their working folder.",
+        needs=(),
+        without="a Ray task could not find the files of --files and addFile",
+        changes=("spark_files._is_running_on_worker", "spark_files._root_directory", "spark_files.get", "os.chdir"),
+    ),
+    Patch(
+        reason="IPython's autoreload may change a module's functions without importing it again.",
+        needs=(),
+        without="tasks would go on running the old code after such a reload",
+        changes=("patcher.maybe_reload_module",),
+    ),
     Patch(
         reason="Ray has no option for the variables of one daemon, and launches each with Popen.",
         needs=(),

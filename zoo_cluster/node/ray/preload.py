@@ -255,7 +255,7 @@ class _Seeds:
             caller = sys._getframe(1)
             if arguments == (_NUMPY_SEED_BYTES,) and caller.f_code.co_name == "getrandbits":
                 self._numpy_entropy.add(int.from_bytes(drawn, "big"))
-            elif _package_being_imported(caller) not in _HARMLESS_DRAWERS:
+            elif not _is_ours(caller) and _package_being_imported(caller) not in _HARMLESS_DRAWERS:
                 self._has_drawn = True
             return drawn
 
@@ -280,6 +280,11 @@ def _has_advanced(generator: Any) -> bool:
 def _is_called_by_tempfile(constructor: FrameType) -> bool:
     """Its generator serves even `gettempdir()`. What matters is whether a name is kept, as from `mkdtemp()`."""
     return constructor.f_back is not None and constructor.f_back.f_globals is vars(tempfile)
+
+
+def _is_ours(caller: FrameType) -> bool:
+    """An import may have to fetch its library, and the stream for that needs a nonce."""
+    return str(caller.f_globals.get("__name__")).startswith("zoo_cluster.")
 
 
 def _package_being_imported(frame: FrameType | None) -> str | None:

@@ -82,6 +82,14 @@ def reread_environment() -> None:
         ray._raylet.Config.initialize("")
 
 
+def job_metadata() -> dict[str, str]:
+    """Returns that of the job for which this worker runs. It is empty in any other process, and perhaps while idle."""
+    rays_worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
+    if not hasattr(rays_worker, "core_worker") or not patches.JOB_METADATA.available():
+        return {}
+    return dict(rays_worker.core_worker.get_job_config().metadata)  # type: ignore[union-attr]
+
+
 def run(request: ForkRequest) -> None:
     """Becomes a worker reaper, with the worker that the raylet asked for as its child."""
     procs.become_subreaper()

@@ -276,6 +276,16 @@ class WorkerKilled(Message):
 
 
 @immutable
+class Copying(Message):
+    """Nodes have been fetching libraries or files for a while. Sizes are in bytes, for all nodes together."""
+
+    label: str  # of the largest
+    done: int
+    total: int
+    is_over: bool = False
+
+
+@immutable
 class SaveRequested(Message):
     """A planned loss waits for FinishSave, for as long as a hook may take."""
 
@@ -311,6 +321,7 @@ Notice = (
     | NodeEnded
     | ClientLeft
     | WorkerKilled
+    | Copying
     | SaveRequested
     | MembershipSettled
     | ClusterStopping

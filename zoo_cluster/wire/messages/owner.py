@@ -20,6 +20,14 @@ MAX_MESSAGE_BYTES = 60 * 2**20  # more than on other links: enough for the statu
 
 
 @immutable
+class DriverPython:
+    """Where the owner has its libraries."""
+
+    library_folders: list[str] = field(default_factory=list)
+    base_prefix: str = ""  # a venv may be on top of a conda environment
+
+
+@immutable
 class ControllerOrders:
     """What a controller reads from its standard input. It holds the secrets, which no command line may show."""
 
@@ -33,6 +41,7 @@ class ControllerOrders:
     driver_share: DriverShare = NO_DRIVER_SHARE
     driver_is_in_cluster: bool = False
     page_token: str = field(default="", repr=False)
+    python: DriverPython = DriverPython()
 
 
 # What the controller asks of the launcher.

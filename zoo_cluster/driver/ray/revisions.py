@@ -1,0 +1,80 @@
+"""Has Ray pass a program's revision to its tasks and actors, and its broadcasts. See `environment/program.py`."""
+
+import json
+import pickle
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import lru_cache, wraps
+from types import ModuleType
+from typing import Any
+
+from ...environment.own_code import VARIABLE
+from ...environment.program import Program
+from ...environment.spark_habits import SharedValue
+from ...node.ray import patches
+from ...node.ray.import_hook import after_import
+from .driver import replaced
+
+_ENV_IN_INFO = "serializedRuntimeEnv"
+
+
+def mark_submissions(mark: Callable[[], str | None], undo: ExitStack) -> None:
+    """`mark` gives the variable's value, or None while the job's own revision holds."""
+    if not patches.MARK_REVISION.available():
+        return
+    from ray.actor import ActorClass
+    from ray.remote_function import RemoteFunction
+    from ray.runtime_env import RuntimeEnv
+
+    submit_task = RemoteFunction._remote
+    create_actor = ActorClass._remote
+
+    @wraps(submit_task)
+    def submit_marked(*arguments: Any, **keywords: Any) -> Any:
+        if value := mark():
+            keywords["serialized_runtime_env_info"] = _marked(keywords.get("serialized_runtime_env_info"), value)
+        return submit_task(*arguments, **keywords)
+
+    @wraps(create_actor)
+    def create_marked(*arguments: Any, **keywords: Any) -> Any:
+        if value := mark():
+            keywords["runtime_env"] = RuntimeEnv(_validate=False, **_with_variable(keywords.get("runtime_env"), value))
+        return create_actor(*arguments, **keywords)
+
+    undo.enter_context(replaced(RemoteFunction, "_remote", submit_marked))
+    undo.enter_context(replaced(ActorClass, "_remote", create_marked))
+
+
+@lru_cache(256)
+def _marked(serialized_info: str | None, value: str) -> str:
+    info = json.loads(serialized_info or "{}")
+    runtime_env = _with_variable(json.loads(info.get(_ENV_IN_INFO) or "{}"), value)
+    return json.dumps({**info, _ENV_IN_INFO: json.dumps(runtime_env, sort_keys=True)})
+
+
+def _with_variable(runtime_env: Any, value: str) -> dict[str, Any]:
+    runtime_env = runtime_env or {}
+    return {**runtime_env, "env_vars": {**(runtime_env.get("env_vars") or {}), VARIABLE: value}}
+
+
+def pass_broadcasts(program: Program, undo: ExitStack) -> None:
+    """Spark pickles a broadcast as an id, which means something only in a Spark task. Ray has a pickler of its own."""
+    shared: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+
+    def reduce(broadcast: Any) -> tuple[Any, ...]:
+        if broadcast not in shared:
+            if broadcast._sc and broadcast._sc._encryption_enabled:  # only the JVM can read that file
+                shared[broadcast] = None, pickle.dumps(broadcast.value)
+            else:
+                shared[broadcast] = (program.add_file(broadcast._path),)
+        return SharedValue, shared[broadcast]
+
+    def register(pyspark: ModuleType) -> None:
+        reducers = sys.modules["ray.cloudpickle"].CloudPickler.dispatch
+        if hasattr(pyspark, "Broadcast"):  # pyspark-client has none
+            reducers[pyspark.Broadcast] = reduce
+            undo.callback(reducers.pop, pyspark.Broadcast, None)
+
+    after_import("pyspark", register, undo)

@@ -1,0 +1,127 @@
+"""The driver's libraries, as its source offers them. It reads only what some executor's plan needs to know.
+
+A library's parcel has the layout of a prefix, with the modules in `SITE`. So the relative paths by which native code
+finds another library's files hold on the node as well.
+"""
+
+import importlib.util
+import mmap
+import os
+import re
+import stat
+from contextlib import suppress
+from functools import cached_property
+
+from ..node import parcels
+from ..node.parcels import Contents
+from . import installed, own_files
+from .conda import Conda, CondaPackage
+from .installed import Distribution
+from .libraries import SITE
+
+_MANYLINUX = re.compile(r"manylinux_(\d+)_(\d+)_")
+_OLD_MANYLINUX = {"manylinux1_": (2, 5), "manylinux2010_": (2, 12), "manylinux2014_": (2, 17)}
+_GLIBC_SYMBOL = re.compile(rb"\0GLIBC_(\d+)\.(\d+)")
+
+
+class Library(Distribution):
+    """One of the driver's distributions."""
+
+    def __init__(self, path: str, conda: Conda) -> None:
+        super().__init__(path)
+        self._conda = conda
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.version}".strip()
+
+    @cached_property
+    def key(self) -> str:
+        return parcels.key_of(self.path, os.lstat(self.path).st_mtime_ns)
+
+    @cached_property
+    def shared_libraries(self) -> list[CondaPackage]:
+        return self._conda.needed_by(self.path)
+
+    @cached_property
+    def is_native(self) -> bool:
+        return bool(self._native_files or self.shared_libraries)
+
+    @cached_property
+    def oldest_glibc(self) -> tuple[int, ...]:
+        """Takes a wheel's word for it. What was built here says nothing, so its files are searched."""
+        wheel = self.read("WHEEL")
+        declared = [tuple(map(int, version)) for version in _MANYLINUX.findall(wheel)]
+        declared += [version for tag, version in _OLD_MANYLINUX.items() if tag in wheel]
+        own = min(declared) if declared else max(map(_newest_glibc_symbol, self._native_files), default=())
+        return max([own, *(package.oldest_glibc for package in self.shared_libraries)])
+
+    def metadata(self) -> dict[str, str]:
+        """Returns the files that tell its version and its entry points. Libraries ask for those before any import."""
+        folder = self.metadata_name.removesuffix(".egg-info").removesuffix(".dist-info") + ".dist-info"
+        texts = {"METADATA": "\n".join([*self.headers, ""]), "entry_points.txt": self.read("entry_points.txt")}
+        return {f"{folder}/{name}": text for name, text in texts.items() if text}
+
+    def contents(self) -> Contents:
+        """Lists the files as they are now, with the bytecode that Python has written since the install."""
+        contents: Contents = {}
+        if not self.files:
+            for name, path in installed.top_level([self.folder]).items():
+                if name in self.modules:
+                    contents |= own_files.walk(path, f"{SITE}/{os.path.basename(path)}")
+            return contents
+        sources = [file for file in self.files if not file.endswith(".pth") and "__pycache__/" not in file]
+        bytecode = [importlib.util.cache_from_source(file) for file in sources if file.endswith(".py")]
+        for file in dict.fromkeys([*sources, *bytecode]):
+            name = os.path.normpath(os.path.join(SITE, file))
+            if not name.startswith((os.pardir, "/")):
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    status = os.stat(f"{self.folder}/{file}")
+                    if stat.S_ISREG(status.st_mode):
+                        contents[parcels.entry_of(name, status)] = f"{self.folder}/{file}"
+        return contents
+
+    @cached_property
+    def _native_files(self) -> list[str]:
+        paths = [f"{self.folder}/{file}" for file in self.files] or self.contents().values()
+        is_portable = "-none-any" in self.read("WHEEL")  # such as one with helpers for several platforms
+        return [] if is_portable else [path for path in paths if path.endswith(".so") or ".so." in path]
+
+
+class LooseModule(Library):
+    """What lies in site-packages without metadata, as some of conda's and Debian's modules do."""
+
+    def __init__(self, name: str, path: str, conda: Conda) -> None:
+        super().__init__(path, conda)
+        self.name = name
+        self.modules = [name]
+        self.headers = []
+
+    def metadata(self) -> dict[str, str]:
+        return {}
+
+
+class Catalog:
+    """The libraries in some folders at one moment."""
+
+    def __init__(self, folders: list[str], conda: Conda) -> None:
+        self.fingerprint = installed.fingerprint(folders)
+        self.conda = conda
+        never = set(map(installed.normalize, installed.NEVER_SUPPLIED)) | {"pyspark-client"}
+        found = installed.distributions(folders)
+        self.libraries = {name: Library(each.path, conda) for name, each in found.items() if name not in never}
+        self._top_level = installed.top_level(folders)
+
+    def loose_modules(self, accounted_for: set[str]) -> dict[str, Library]:
+        names = self._top_level.keys() - accounted_for - installed.NEVER_SUPPLIED
+        return {name: LooseModule(name, self._top_level[name], self.conda) for name in sorted(names)}
+
+
+def _newest_glibc_symbol(path: str) -> tuple[int, ...]:
+    with (
+        suppress(OSError, ValueError),
+        open(path, "rb") as file,
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content,
+    ):
+        return max((tuple(map(int, version)) for version in _GLIBC_SYMBOL.findall(content)), default=())
+    return ()

@@ -1,0 +1,157 @@
+"""Supplies a program's own modules to a Ray worker, and to the children of that, each at its first import.
+
+A worker serves one Ray job, whose metadata names the program, so two clients never get each other's modules. After a
+reload the program's tasks carry a later revision in a variable, for which Ray starts new workers.
+
+A module that this host has as the very same file is imported in place, so the files beside it are still there.
+"""
+
+import importlib.util
+import json
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+
+from ..node.depot import Depot
+from ..node.ray import worker
+from ..wire import codec
+from ..wire.errors import SupplyError
+from ..wire.messages.environment import FindModule, Found, GetProgram, OwnModules, ProgramRef
+from ..wire.stream import Done
+from . import added_files, installed
+from .libraries import LibraryFinder, SpecAtFirstUse
+
+VARIABLE = "ZOO_CLUSTER_PROGRAM"  # also its name in a job's metadata
+
+
+def describe(program: ProgramRef) -> str:
+    return json.dumps(codec.to_plain(program))
+
+
+def current_program() -> ProgramRef | None:
+    """Returns None in a process that works for no client of ours, such as a submitted job's."""
+    text = os.environ.get(VARIABLE) or worker.job_metadata().get(VARIABLE)
+    if not text:
+        return None
+    os.environ[VARIABLE] = text  # for children
+    program: ProgramRef = codec.from_plain(ProgramRef, json.loads(text))
+    return program
+
+
+class OwnCodeFinder:
+    """Belongs before the libraries' finder, as a script's folder comes before site-packages."""
+
+    installed: "OwnCodeFinder | None" = None
+
+    def __init__(self, depot: Depot, libraries: LibraryFinder | None) -> None:
+        self._depot = depot
+        self._libraries = libraries
+        self._program: ProgramRef | None = None
+        self._modules = OwnModules()
+        self._namespaces: set[str] = set()
+        self._awaits_job = False
+        self._busy = threading.local()
+
+    def install(self) -> None:
+        OwnCodeFinder.installed = self
+        sys.meta_path.insert(sys.meta_path.index(self._libraries or PathFinder), self)
+        if VARIABLE in os.environ:
+            self.join_program()
+
+    def join_program(self) -> None:
+        """An idle worker may not know its job yet. Then each import asks again."""
+        self._awaits_job = False
+        self._busy.is_on = True
+        try:
+            program = current_program()
+            if program is None:
+                self._awaits_job = not worker.job_metadata()
+            elif program != self._program:
+                self._join(program)
+        finally:
+            self._busy.is_on = False
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if getattr(self._busy, "is_on", False):
+            return None
+        if self._awaits_job and path is None:
+            self.join_program()
+        parent = name.rpartition(".")[0]
+        if parent not in self._namespaces and name not in self._modules.paths:
+            return None
+        usual = PathFinder.find_spec(name, path)
+        from_runtime_env = usual if usual and "/runtime_resources/" in (usual.origin or "") else None
+        if from_runtime_env and name.partition(".")[0] not in self._modules.reloaded:
+            return None
+        found = self._ask(name)
+        if found is None:
+            return None
+        if found.witness is None:
+            self._namespaces.add(name)
+            return None if usual else ModuleSpec(name, None, is_package=True)
+        return SpecAtFirstUse(name, partial(self._supply, name, found, from_runtime_env))
+
+    def _join(self, program: ProgramRef) -> None:
+        self._program = program
+        occasion = f"{program.id}-{program.revision}"
+
+        def ask(path: str) -> None:
+            modules = self._depot.ask(GetProgram(program.id), OwnModules, program.address)
+            Path(path).write_text(json.dumps(codec.to_plain(modules)))
+
+        with suppress(OSError):  # as when its client has left a detached actor behind
+            if self._libraries:
+                self._libraries.renew(occasion)
+            self._modules = OwnModules(
+                **json.loads(Path(self._depot.make_once(f"modules-{occasion}", ask)).read_text())
+            )
+        for name in list(sys.modules):  # `preload` may have imported it before the fork
+            if name.partition(".")[0] in self._modules.reloaded:
+                del sys.modules[name]
+
+    def _ask(self, name: str) -> Found | None:
+        """Keeps each answer, which is all there is once a client on another host has left."""
+        assert self._program
+        kept = Path(self._depot.folder, f"module-{self._program.id}-{name}")
+        try:
+            found: Found | Done = self._depot.ask(
+                FindModule(self._program.id, name), Found | Done, self._program.address
+            )
+        except OSError as error:
+            with suppress(OSError, ValueError):
+                return codec.from_plain(Found, json.loads(kept.read_text()))
+            raise SupplyError(f"The module {name} cannot be fetched from the program that has it: {error}") from None
+        if isinstance(found, Done):
+            return None
+        if self._program.address:
+            with suppress(OSError):
+                kept.write_text(json.dumps(codec.to_plain(found)))
+        return found
+
+    def _supply(self, name: str, found: Found, outdated: ModuleSpec | None) -> ModuleSpec | None:
+        assert self._program
+        path = found.path
+        if not added_files.is_at_hand(found):
+            if found.key is None:
+                raise ImportError(found.refusal, name=name)
+            folder = self._depot.fetch(found.key, f"The module {name}", self._program.address)
+            path = os.path.join(folder, os.path.basename(path))
+            if outdated:
+                _link_neighbours(outdated, folder)
+        if os.path.isdir(path):
+            path = os.path.join(path, "__init__.py")
+        return importlib.util.spec_from_file_location(name, path)
+
+
+def _link_neighbours(outdated: ModuleSpec, folder: str) -> None:
+    """A module from a working_dir may open the files beside it, and so may its successor."""
+    path = (outdated.submodule_search_locations or [str(outdated.origin)])[0]
+    for entry in installed.listing(os.path.dirname(path)):
+        if entry.name != "__pycache__":
+            with suppress(FileExistsError):
+                os.symlink(entry.path, os.path.join(folder, entry.name))

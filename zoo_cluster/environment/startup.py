@@ -1,0 +1,32 @@
+"""Puts a node's depot into the import system of one of its Python processes, as that starts.
+
+The fork server does so before it imports Ray, which is therefore fetched like any other library. A worker inherits the
+finders, and a new interpreter, such as a task's child, gets its own.
+"""
+
+import os
+import sys
+from contextlib import ExitStack, suppress
+
+from ..node.depot import RECORD, Depot
+from ..node.ray.import_hook import after_import
+from . import added_files, own_code, virtualenvs
+from .libraries import LibraryFinder, NodeSite
+
+
+def enter_node(node_dir: str, *, in_our_virtualenv: bool = False) -> None:
+    after_import(virtualenvs.AGENT_MODULE, lambda _: virtualenvs.replace_rays(node_dir), ExitStack())
+    if not os.path.exists(os.path.join(node_dir, RECORD)):
+        return
+    depot = Depot(node_dir)
+    added_files.use(depot)
+    if sys.prefix != depot.record.prefix and not in_our_virtualenv:
+        return
+    libraries = None
+    if depot.record.environment != "executor":
+        libraries = LibraryFinder(depot, lambda: NodeSite.latest(depot))
+        libraries.install()
+        with suppress(OSError):  # the first import tries again, and can raise
+            libraries.site()
+    if depot.record.follows_code:
+        own_code.OwnCodeFinder(depot, libraries).install()
