@@ -8,14 +8,15 @@ from typing import Any
 import zoo_cluster
 from zoo_cluster import process, spark, utils
 from zoo_cluster.attachment import Attachment
+from zoo_cluster.environment.added_files import AddedFile
 from zoo_cluster.storage.location import Storage
-from zoo_cluster.wire.snapshot import GroupStatus, NodeStatus
+from zoo_cluster.wire.snapshot import GroupStatus, NodeLibraries, NodeStatus
 
 HEADING = """# API reference
 
 Start with [`RayContext`](#raycontext). Its keywords are the [settings](settings.md).
 `scripts/api_reference.py` makes this page from the docstrings."""
-RETURNED_BY_CALLS = [Attachment, GroupStatus, NodeStatus, Storage]
+RETURNED_BY_CALLS = [AddedFile, Attachment, GroupStatus, NodeLibraries, NodeStatus, Storage]
 INTERNAL = {"of", "from_stored", "ray_processesMonitor"}
 
 
@@ -51,7 +52,7 @@ def section_of(name: str, value: Any) -> Iterator[str]:
     yield own_doc(value)
     if not inspect.isclass(value):
         return
-    if fields := list(getattr(value, "__dataclass_fields__", ())):
+    if fields := [name for name in getattr(value, "__dataclass_fields__", ()) if not name.startswith("_")]:
         yield f"Fields: {', '.join(f'`{field}`' for field in fields)}."
     if words := list(getattr(value, "__members__", ())):
         yield f"Values: {', '.join(f'`{word}`' for word in words)}."

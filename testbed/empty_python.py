@@ -16,7 +16,7 @@ from pathlib import Path
 
 HIDE = """#!/bin/bash
 set -e
-export PATH=$PATH:/usr/bin:/bin
+export PATH={venv}/bin:$PATH:/usr/bin:/bin
 kept=({kept})
 # A descriptor still leads to a folder once that is covered.
 for folder in "${{kept[@]}}"; do exec {{descriptor}}<"$folder" && descriptors+=($descriptor); done
@@ -47,7 +47,9 @@ def main(folder, host_python=None):
         needed.add(Path(java) if os.path.isdir(java) else Path(java).resolve().parents[1])
     kept = sorted(each for each in needed if any(each.is_relative_to(cover) for cover in hidden))
     scripts = {
-        "hide": HIDE.format(kept=shlex.join(map(str, kept)), hidden=shlex.join(map(str, sorted(hidden)))),
+        "hide": HIDE.format(
+            venv=folder / "venv", kept=shlex.join(map(str, kept)), hidden=shlex.join(map(str, sorted(hidden)))
+        ),
         "python": f'#!/bin/bash\nexec /usr/bin/unshare --mount {folder}/hide {folder}/venv/bin/python "$@"\n',
     }
     for name, text in scripts.items():

@@ -41,10 +41,10 @@ def test_a_task_runs_on_every_host_and_stop_leaves_nothing(sc, start, baseline, 
 
 @pytest.mark.corner
 @pytest.mark.spark35
-def test_executors_need_only_python_and_plain_ray(start):
+def test_with_their_own_environment_executors_need_only_plain_ray(start):
     for absent in ("zoo_cluster", "aiohttp", "pyspark"):
         assert subprocess.run([BARE_PYTHON, "-c", f"import {absent}"], cwd="/", capture_output=True).returncode
-    ctx = start(env={"GREETING": "$(touch /tmp/x) 'a b'"})
+    ctx = start(environment="executor", env={"GREETING": "$(touch /tmp/x) 'a b'"})
     seen = work.on_every_node(ctx, lambda: (sys.executable, os.environ["GREETING"]))
     assert seen == [(BARE_PYTHON, "$(touch /tmp/x) 'a b'")] * 2
 

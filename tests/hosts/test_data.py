@@ -14,6 +14,7 @@ from zoo_cluster import ClusterError, ConfigError
 from zoo_cluster.data.frames import transfer
 from zoo_cluster.data.frames.stores import Stores
 from zoo_cluster.data.values import schemas
+from zoo_cluster.driver.spark import app as spark_app
 from zoo_cluster.driver.spark import arrow as spark_arrow
 
 pytestmark = [pytest.mark.spark(python="full"), pytest.mark.slow]
@@ -192,7 +193,7 @@ def test_batches_are_bounded_without_a_change_to_the_session(spark):
             yield pa.RecordBatch.from_pydict({"rows": [len(batch)], "size": [batch.nbytes]})
 
     def batches_of(df):
-        return spark_arrow.collect_mapped(df, measure, "rows long, size long")
+        return spark_arrow.collect_mapped(spark_app.describe(spark.sparkContext), df, measure, "rows long, size long")
 
     name = "spark.sql.execution.arrow.maxRecordsPerBatch"
     batch_rows, batch_mb = (10_000, 42) if spark.version.startswith("3.") else (4096, 20)

@@ -107,7 +107,7 @@ def test_a_limit_that_is_too_low(sc, refused, executors_python, monkeypatch, lim
 
 @slow
 @pytest.mark.parametrize("version", [None, "2.50.0"])
-def test_no_ray_or_another_ray(sc, refused, executors_python, monkeypatch, version):
+def test_no_ray_or_another_ray_with_environment_executor(sc, refused, executors_python, monkeypatch, version):
     venv = executors_python.folder / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     if version:
@@ -115,7 +115,10 @@ def test_no_ray_or_another_ray(sc, refused, executors_python, monkeypatch, versi
         (package / "__init__.py").touch()
         (package / "_version.py").write_text(f'version = "{version}"\n')
     monkeypatch.setattr(sc, "pythonExec", str(venv / "bin/python"))
-    refused(rf"on host\d.*({'its Ray is 2.50.0' if version else 'Ray is not installed'}).*Install ray==")
+    refused(
+        rf"on host\d.*({'its Ray is 2.50.0' if version else 'Ray is not installed'}).*Install ray==",
+        environment="executor",
+    )
 
 
 @slow

@@ -55,10 +55,11 @@ def on_a_node(tmp_path):
 
 def test_the_archive_is_small_and_holds_only_what_is_shipped(files):
     assert len(bundle.archive()) < 600_000
-    parts = {name.split("/")[1] for name in files.namelist()}
+    assert [name for name in files.namelist() if "/" not in name] == ["sitecustomize.py"]
+    parts = {name.split("/")[1] for name in files.namelist() if "/" in name}
     assert parts == {"__init__.pyc", *(name.partition(".")[0] for name in bundle.SHIPPED)}
     assert "zoo_cluster/data/frames/transfer.pyc" not in files.namelist()
-    for name in bundle.SHIPPED:
+    for name in set(bundle.SHIPPED) - {"environment.sitecustomize"}:
         stem = f"zoo_cluster/{name.replace('.', '/')}"
         assert {f"{stem}.pyc", f"{stem}/__init__.pyc"} & set(files.namelist()), name
 

@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import sys
 import threading
 import time
 from functools import partial
@@ -25,6 +26,8 @@ class Spark(SparkApp):
 
     def __init__(self):
         Application.__init__(self, self, {"spark.executor.instances": "2"}, "4.0.0", "local[2]", "simulated")
+
+    pythonExec = sys.executable
 
     def prefer_own_python(self):
         pass
@@ -70,7 +73,7 @@ class Launcher(CrowdLauncher):
 class Ray:
     connect_hangs = False
 
-    def __init__(self, cluster, keywords):
+    def __init__(self, cluster, keywords, program):
         self._raylet = None
 
     def connect(self, raylet, is_obsolete, reason):

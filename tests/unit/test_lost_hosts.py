@@ -206,7 +206,8 @@ def test_one_thread_follows_the_nodes_list_until_its_folder_is_gone(connect, tmp
 def test_workers_preload_the_users_modules_too():
     env = options.node_environment(ClusterSpec("id", [], 0, "")) | {"RAY_preload_python_modules": "torch"}
     modules = options.with_worker_preload(env)["RAY_preload_python_modules"]
-    assert modules == "torch,zoo_cluster.storage.worker_preload,zoo_cluster.node.ray.worker_preload"
+    ours = [f"zoo_cluster.{part}.worker_preload" for part in ("environment", "storage", "node.ray")]
+    assert modules.split(",") == ["torch", *ours]
 
 
 def test_the_setup_script_starts_a_worker_with_the_users_python_path_before_ours(tmp_path):

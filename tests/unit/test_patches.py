@@ -57,8 +57,8 @@ def texts():
 
 def test_the_code_consults_every_patch(texts):
     consulted = set(re.findall(r"patches\.(\w+)\.available\(\)", "".join(texts.values())))
-    assert consulted == NAMED.keys() - {"GCS_CLIENT"}
-    assert patches.GCS_CLIENT in patches.ON_DRIVER
+    assert consulted == NAMED.keys() - {"GCS_CLIENT", "REFUSE_IN_SPARK_TASKS"}
+    assert {patches.GCS_CLIENT, patches.REFUSE_IN_SPARK_TASKS} <= set(patches.ON_DRIVER)  # others use them
 
 
 def test_the_list_has_all_that_the_package_changes_and_every_private_name_of_ray_that_it_uses(texts):

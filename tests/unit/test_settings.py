@@ -20,6 +20,7 @@ SAMPLES = {
     "ray_node_memory": ("2 GB", 2 * 10**9),
     "object_store_memory": ("512MiB", 2**29),
     "head": ("Driver", "driver"),
+    "environment": ("Executor", "executor"),
     "slots": ("RESERVE", "reserve"),
     "env": ('{"A": "b c"}', {"A": "b c"}),
     "extra_params": ('{"num-cpus": 3}', {"num-cpus": 3}),

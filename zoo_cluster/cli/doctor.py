@@ -1,6 +1,7 @@
 """`zoo-cluster doctor` runs a start's checks on the driver and on every executor, without starting Ray."""
 
 import socket
+import sys
 from argparse import Namespace
 from contextlib import closing
 from dataclasses import replace
@@ -13,13 +14,17 @@ from ..driver.config import SettingsSources
 from ..driver.spark import app as spark_app
 from ..driver.spark.application import Application
 from ..driver.spark.classic import SparkApp
-from ..node import versions
-from ..view.text import printable
+from ..environment import installed, plan
+from ..environment.catalog import Catalog
+from ..environment.conda import Conda
+from ..node import bundle, versions
+from ..view.text import describe_libraries, printable, some
 from ..wire import codec, network
 from ..wire.allocation import Allocation, Shape
 from ..wire.channel import Channel
 from ..wire.errors import ClusterError
 from ..wire.immutable import immutable
+from ..wire.messages.environment import Inventory
 from ..wire.messages.task import ExecutorCheck, ProbeMe, ProbeResult
 from ..wire.settings import Settings, from_arguments
 from ..wire.specs import DEFAULT_GROUP
@@ -100,9 +105,22 @@ def _examine_executors(app: Application, settings: Settings, ray_version: str, s
                 about="check executors",
                 timeout=EXECUTOR_TIMEOUT_S,
             )
+    inventories = {}
+    if outcome.results and settings.environment != "executor":
+        describe = bundle.portable("environment.spark_tasks", "describe", settings.environment, ray_version)
+        inventories = app.on_executors(describe, "list libraries", EXECUTOR_TIMEOUT_S).results
+    catalog = Catalog(installed.library_folders(sys.path), Conda(sys.base_prefix))
     findings = []
     for executor_id, plain_check in sorted(outcome.results.items()):
-        findings += _findings_of(executor_id, codec.from_plain(ExecutorCheck, plain_check))
+        check = codec.from_plain(ExecutorCheck, plain_check)
+        runs = "the executor's libraries"
+        if executor_id in inventories:
+            inventory = codec.from_plain(Inventory, inventories[executor_id])
+            mix = plan.decide(inventory, catalog)
+            runs = _describe_libraries(inventory, mix)
+            if "ray" in mix.refusals:
+                check = replace(check, problems=[*check.problems, f"Ray cannot be imported: {mix.refusals['ray']}"])
+        findings += _findings_of(executor_id, check, runs)
     for host in outcome.missed_hosts:
         findings.append(Finding(host, True, outcome.error or "no task slot came free there"))
     return findings
@@ -120,9 +138,19 @@ def _answer_probe(secret: str, connection: socket.socket) -> None:
     channel.send(ProbeResult(problem))
 
 
-def _findings_of(executor_id: str, check: ExecutorCheck) -> list[Finding]:
+def _describe_libraries(inventory: Inventory, mix: plan.Mix) -> str:
+    text = describe_libraries(mix.summary(inventory))
+    if inventory.keeps_own and mix.supplied:
+        text += f"; it lacks, and gets at first use: {some(sorted(mix.supplied))}"
+    if mix.refusals:
+        name = min(mix.refusals)
+        text += f"; it cannot import {some(sorted(mix.refusals))}. For {name}: {mix.refusals[name]}"
+    return text
+
+
+def _findings_of(executor_id: str, check: ExecutorCheck, runs: str) -> list[Finding]:
     where = f"executor {executor_id} on {check.host}"
     if check.problems:
         return [Finding(where, True, problem) for problem in check.problems]
     sizes = f"{format_size(check.memory)} of memory, {format_size(check.object_store)} of it for objects"
-    return [Finding(where, False, f"a node gets {check.cores} CPUs and {sizes}")]
+    return [Finding(where, False, f"a node gets {check.cores} CPUs and {sizes}. It runs {runs}")]

@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import sessions
 from ..driver.spark import app as spark_app
+from ..driver.spark.classic import SparkApp
 from ..wire import properties, settings
 from ..wire.errors import ConfigError, StartupError
 
@@ -45,14 +46,17 @@ def spark(options: Namespace, name: str, default_master: str | None = None) -> I
 
 
 def _start_spark(conf: dict[str, str]) -> Any:
-    python = os.environ.get("PYSPARK_PYTHON") or conf.get("spark.pyspark.python") or sys.executable
+    chosen_python = os.environ.get("PYSPARK_PYTHON") or conf.get("spark.pyspark.python")
     try:
-        return sessions.create_context(None, conf, python, "WARN")
+        sc = sessions.create_context(None, conf, chosen_python or sys.executable, "WARN")
     except StartupError:
         raise
     except Exception as error:
         cause = " ".join(str(error).splitlines()[:2])  # the rest is Java's stack trace
         raise StartupError(f"Spark did not start: {cause}") from None
+    if not chosen_python:
+        SparkApp(sc).fall_back_to_usual_python()
+    return sc
 
 
 def _spark_conf(options: Namespace) -> dict[str, str]:

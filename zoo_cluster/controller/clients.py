@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ..wire.calls import Reply
 from ..wire.connection import Connection
 from ..wire.immutable import immutable
-from ..wire.messages.client import ClientLeft, NodeEnded, Notice, RayletLost, RayletReady
+from ..wire.messages.client import ClientLeft, Notice, RayletLost, RayletReady
 
 
 class Client:
@@ -34,7 +34,7 @@ class Subscribers:
 
     def __init__(self) -> None:
         self._subscriptions: dict[Client, Subscription] = {}
-        self.on_node_ended: Callable[[str], None] = lambda node_id: None
+        self.on_notice: Callable[[Notice], None] = lambda notice: None  # for a listener in this process
 
     def add(self, client: Client, subscription: Subscription) -> None:
         self._subscriptions[client] = subscription
@@ -46,8 +46,7 @@ class Subscribers:
 
     def notify(self, notice: Notice, client_node_id: str | None = None) -> None:
         """News of a raylet goes only to those who use it."""
-        if isinstance(notice, NodeEnded):
-            self.on_node_ended(notice.node.id)
+        self.on_notice(notice)
         is_for_all = not isinstance(notice, (RayletReady, RayletLost))
         for client, subscription in list(self._subscriptions.items()):
             if is_for_all or subscription.own_node_id == client_node_id:

@@ -94,7 +94,7 @@ class ControllerService:
             on_advice=lambda text: self._loop.post(partial(self._core.observe.advised, text)),
         )
         self._status.libraries_of = source.libraries_of
-        self._subscribers.on_node_ended = source.forget
+        self._subscribers.on_notice = source.hear
         return source
 
     def run(self) -> None:

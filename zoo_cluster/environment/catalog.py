@@ -4,23 +4,25 @@ A library's parcel has the layout of a prefix, with the modules in `SITE`. So th
 finds another library's files hold on the node as well.
 """
 
-import importlib.util
 import mmap
 import os
 import re
 import stat
+import struct
 from contextlib import suppress
 from functools import cached_property
+from importlib.util import MAGIC_NUMBER, cache_from_source
 
 from ..node import parcels
 from ..node.parcels import Contents
 from . import installed, own_files
-from .conda import Conda, CondaPackage
+from .conda import Conda, CondaPackage, with_private_names
 from .installed import Distribution
 from .libraries import SITE
 
 _MANYLINUX = re.compile(r"manylinux_(\d+)_(\d+)_")
 _OLD_MANYLINUX = {"manylinux1_": (2, 5), "manylinux2010_": (2, 12), "manylinux2014_": (2, 17)}
+_PYC_HEADER = struct.Struct("<4sIII")  # the magic number, flags, and the time and size of the source
 _GLIBC_SYMBOL = re.compile(rb"\0GLIBC_(\d+)\.(\d+)")
 
 
@@ -63,27 +65,33 @@ class Library(Distribution):
         return {f"{folder}/{name}": text for name, text in texts.items() if text}
 
     def contents(self) -> Contents:
-        """Lists the files as they are now, with the bytecode that Python has written since the install."""
+        contents = self._list_files()
+        return with_private_names(contents) if self._conda.owns(self.path) else contents
+
+    def _list_files(self) -> Contents:
+        """Lists them as they are now, with the bytecode that Python has written since the install."""
         contents: Contents = {}
         if not self.files:
             for name, path in installed.top_level([self.folder]).items():
                 if name in self.modules:
                     contents |= own_files.walk(path, f"{SITE}/{os.path.basename(path)}")
             return contents
-        sources = [file for file in self.files if not file.endswith(".pth") and "__pycache__/" not in file]
-        bytecode = [importlib.util.cache_from_source(file) for file in sources if file.endswith(".py")]
-        for file in dict.fromkeys([*sources, *bytecode]):
+        for file in self.files:
             name = os.path.normpath(os.path.join(SITE, file))
-            if not name.startswith((os.pardir, "/")):
-                with suppress(FileNotFoundError, NotADirectoryError):
-                    status = os.stat(f"{self.folder}/{file}")
-                    if stat.S_ISREG(status.st_mode):
-                        contents[parcels.entry_of(name, status)] = f"{self.folder}/{file}"
+            path = f"{self.folder}/{file}"
+            if name.startswith((os.pardir, "/")) or name.endswith(".pth") or "/__pycache__/" in name:
+                continue
+            with suppress(FileNotFoundError, NotADirectoryError):
+                status = os.stat(path)
+                if stat.S_ISREG(status.st_mode):
+                    contents[parcels.entry_of(name, status)] = path
+                if name.endswith(".py"):
+                    contents |= _bytecode_of(name, path, status)
         return contents
 
     @cached_property
     def _native_files(self) -> list[str]:
-        paths = [f"{self.folder}/{file}" for file in self.files] or self.contents().values()
+        paths = [f"{self.folder}/{file}" for file in self.files] or map(str, self._list_files().values())
         is_portable = "-none-any" in self.read("WHEEL")  # such as one with helpers for several platforms
         return [] if is_portable else [path for path in paths if path.endswith(".so") or ".so." in path]
 
@@ -115,6 +123,18 @@ class Catalog:
     def loose_modules(self, accounted_for: set[str]) -> dict[str, Library]:
         names = self._top_level.keys() - accounted_for - installed.NEVER_SUPPLIED
         return {name: LooseModule(name, self._top_level[name], self.conda) for name in sorted(names)}
+
+
+def _bytecode_of(name: str, path: str, source: os.stat_result) -> Contents:
+    """Leaves out what is stale. The node would write it anew, and then have other files than it passes on."""
+    bytecode_path = cache_from_source(path)
+    with open(bytecode_path, "rb", buffering=0) as file:
+        header = file.read(_PYC_HEADER.size)
+        status = os.fstat(file.fileno())
+    is_by_time = header[4:8] == bytes(4)
+    if is_by_time and header != _PYC_HEADER.pack(MAGIC_NUMBER, 0, int(source.st_mtime) % 2**32, source.st_size):
+        return {}
+    return {parcels.entry_of(cache_from_source(name), status): bytecode_path}
 
 
 def _newest_glibc_symbol(path: str) -> tuple[int, ...]:

@@ -2,9 +2,15 @@
 
 conda's own records say which packages a Python package depends on. Each of those is a parcel, in the layout of the
 prefix, where the relative paths that conda builds into its binaries find it.
+
+A process holds one library of each name, and the executor's Python brings some of its own, which are often older:
+
+- conda's OpenSSL and SQLite travel under other names, so both kinds can be loaded side by side.
+- Two C++ libraries cannot, because Ray exports its own to the whole process. So the newer one is loaded before Ray.
 """
 
 import json
+import mmap
 import os
 import re
 import stat
@@ -13,11 +19,11 @@ from functools import cache, cached_property
 from typing import Any
 
 from ..node import parcels
-from ..node.parcels import Contents, Entry
+from ..node.parcels import Contents, Edited, Entry
 from . import installed
 
-# The executor's Python has its own. Ray loads that for the whole process, so the newer one must be there first.
-PRELOADED = ("libgcc", "libstdcxx", "libgcc-ng", "libstdcxx-ng")
+_CXX_PACKAGES = ("libgcc", "libstdcxx", "libgcc-ng", "libstdcxx-ng")
+_RENAMED = re.compile(rb"lib(?:ssl|crypto|sqlite3)\.(s)o\.[\d.]+\0")  # to .zo, which is as long
 _USED_AT_RUN_TIME = re.compile(r"(lib|share|etc|ssl)/")
 _NOT_USED = re.compile(r"share/(doc|man|info|licenses|gdb)/|lib/(cmake|pkgconfig)/|.*\.a$")
 _SITE_PACKAGES = re.compile(r"lib/python[\d.t]+/site-packages/[^/]+")
@@ -53,7 +59,21 @@ class CondaPackage:
                     contents[Entry(file, stat.S_IFLNK, target=target)] = path
                 else:
                     contents[parcels.entry_of(file, status)] = path
-        return contents
+                if _RENAMED.fullmatch(os.fsencode(f"{os.path.basename(file)}\0")):
+                    contents[Entry(file.replace(".so.", ".zo."), stat.S_IFLNK, target=os.path.basename(file))] = path
+        return with_private_names(contents)
+
+
+def with_private_names(contents: Contents) -> Contents:
+    return {
+        entry: Edited(path, _rename) if isinstance(path, str) and re.search(r"\.so(\.|$)", entry.name) else path
+        for entry, path in contents.items()
+    }
+
+
+def _rename(library: mmap.mmap) -> None:
+    for place in [name.start(1) for name in _RENAMED.finditer(library)]:
+        library[place] = ord("z")
 
 
 class Conda:
@@ -68,7 +88,9 @@ class Conda:
         owner = self._owners.get(os.path.relpath(path, self._prefix))
         if owner is None:
             return []
-        names = [owner]
+        # `pyarrow` has no files. It joins `pyarrow-core`, which has the modules, with the libraries that some need.
+        family = [name for name in self._records if name.partition("-")[0] == owner.partition("-")[0]]
+        names = [owner, *(name for name in family if not self._records[name]["files"])]
         for name in names:  # it grows
             for dependency in self._records[name].get("depends", ()):
                 needed = dependency.split()[0]
@@ -77,8 +99,15 @@ class Conda:
         # The owner too, whose own shared libraries may lie outside site-packages.
         return list(filter(None, map(self._package, names)))
 
-    def preloaded(self) -> list[CondaPackage]:
-        return list(filter(None, (self._package(name) for name in PRELOADED if name in self._records)))
+    def owns(self, path: str) -> bool:
+        """Whether conda has installed this entry of site-packages, and not pip."""
+        return os.path.relpath(path, self._prefix) in self._owners
+
+    def cxx_packages(self, executors_version: int) -> list[CondaPackage]:
+        """Returns those with the C++ library, if that is newer than the executor's."""
+        if installed.cxx_version([f"{self._prefix}/lib"]) <= executors_version:
+            return []
+        return list(filter(None, (self._package(name) for name in _CXX_PACKAGES if name in self._records)))
 
     def _read_package(self, name: str) -> CondaPackage:
         record = self._records[name]

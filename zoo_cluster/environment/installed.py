@@ -5,6 +5,7 @@ the few header lines that count, and a distribution's list of files only when th
 """
 
 import csv
+import glob
 import itertools
 import os
 import re
@@ -175,6 +176,12 @@ def fingerprint(folders: Iterable[str]) -> list[tuple[str, int]]:
         with suppress(FileNotFoundError):  # pip is at work
             stamps.append((entry.path, entry.stat().st_mtime_ns))
     return sorted(stamps)
+
+
+def cxx_version(folders: Iterable[str]) -> int:
+    """Returns the last number of the newest libstdc++ in these folders, which may have wildcards."""
+    paths = [path for folder in folders for path in glob.glob(f"{folder}/libstdc++.so.6.0.[0-9][0-9]")]
+    return max((int(path[-2:]) for path in paths), default=0)
 
 
 def glibc() -> tuple[int, ...]:

@@ -2,8 +2,8 @@
 
 The source makes a *plan* from the executor's inventory. For each plan the depot has a *site*, laid out like a prefix,
 which comes on `sys.path` just before the executor's own libraries. At first it holds only the metadata of the libraries
-that can be supplied. An import fetches the library's parcel, and those of its requirements, and links them into the
-site. Every import passes the finder, and that waits for the mark of a finished link, so nobody sees half a library.
+that can be supplied. An import fetches the library's parcel, and those of its requirements, and moves them into the
+site. Every import passes the finder, and that waits for the mark of a finished move, so nobody sees half a library.
 
 An install on the driver leads to a new plan with a new site, so workers that still run keep the files that they know.
 """
@@ -46,7 +46,9 @@ def take_inventory(environment: str, ray_version: str, loaded: Sequence[str] = (
         modules = each.modules if is_gpu_build or is_loaded else []
         libraries.append(OwnLibrary(each.name, each.version, each.requires, modules, is_gpu_build, is_loaded))
     libraries.sort(key=lambda library: library.name)
-    return Inventory(keeps_own, os.uname().machine, installed.glibc(), libraries, sorted(installed.top_level(folders)))
+    top_level = sorted(installed.top_level(folders))
+    cxx_version = installed.cxx_version([f"{sys.base_prefix}/lib", "/usr/lib64", "/usr/lib/*-linux-gnu"])
+    return Inventory(keeps_own, os.uname().machine, installed.glibc(), libraries, top_level, cxx_version)
 
 
 def own_folders() -> list[str]:
@@ -120,12 +122,14 @@ class NodeSite:
                 ctypes.CDLL(os.path.join(self.prefix, name))
 
     def _place(self, key: str, what: str) -> None:
-        def link(mark: str) -> None:
-            parcels.link_files(os.path.dirname(self._depot.fetch(key, what)), self.prefix)
+        def place(mark: str) -> None:
+            files = self._depot.fetch(key, what, root=self.prefix)
+            if not os.path.samefile(files, self.prefix):  # an earlier site has it
+                parcels.link_files(os.path.dirname(files), self.prefix)
             Path(mark).touch()
 
         try:
-            self._depot.make_once(f"{os.path.basename(self.prefix)}/.placed-{key}", link)
+            self._depot.make_once(f"{os.path.basename(self.prefix)}/.placed-{key}", place)
         except OSError as error:
             raise self._depot.explain(what, error) from None
 
@@ -192,10 +196,14 @@ class LibraryFinder:
             return None
         if not os.path.isdir(site.prefix):  # a Spark task's process outlives the cluster
             return None
-        libraries = tuple(f"{folder}/" for folder in (site.folder, *site.index.own_folders))
-        earlier = itertools.takewhile(lambda entry: not f"{entry}/".startswith(libraries), path or sys.path)
-        found = PathFinder.find_spec(name, [entry for entry in earlier if not is_in_a_depot(entry)])
-        if found and found.origin:  # a runtime_env has brought it, or Spark has
+        packages = "".join(f"/{part}" for part in name.split(".")[:-1])
+
+        def comes_before_libraries(entry: str) -> bool:
+            folder = str(entry).removesuffix(packages)
+            return folder not in site.index.own_folders and not (is_in_a_depot(folder) and folder.endswith(SITE))
+
+        found = PathFinder.find_spec(name, list(itertools.takewhile(comes_before_libraries, path or sys.path)))
+        if found and found.origin:  # a runtime_env has brought it, or Spark, or Ray has its own copy
             return None
         return SpecAtFirstUse(name, partial(self._supply, site, name))
 

@@ -35,11 +35,7 @@ def describe(program: ProgramRef) -> str:
 
 def current_program() -> ProgramRef | None:
     """Returns None in a process that works for no client of ours, such as a submitted job's."""
-    text = os.environ.get(VARIABLE) or worker.job_metadata().get(VARIABLE)
-    if not text:
-        return None
-    os.environ[VARIABLE] = text  # for children
-    program: ProgramRef = codec.from_plain(ProgramRef, json.loads(text))
+    program: ProgramRef | None = codec.from_plain(ProgramRef | None, json.loads(os.environ.get(VARIABLE, "null")))
     return program
 
 
@@ -55,7 +51,7 @@ class OwnCodeFinder:
         self._modules = OwnModules()
         self._namespaces: set[str] = set()
         self._awaits_job = False
-        self._busy = threading.local()
+        self._joining_thread: int | None = None  # its imports are not the program's
 
     def install(self) -> None:
         OwnCodeFinder.installed = self
@@ -66,18 +62,21 @@ class OwnCodeFinder:
     def join_program(self) -> None:
         """An idle worker may not know its job yet. Then each import asks again."""
         self._awaits_job = False
-        self._busy.is_on = True
+        self._joining_thread = threading.get_ident()
         try:
+            if VARIABLE not in os.environ:
+                metadata = worker.job_metadata()
+                self._awaits_job = metadata is None
+                if metadata and VARIABLE in metadata:
+                    os.environ[VARIABLE] = metadata[VARIABLE]  # also for children
             program = current_program()
-            if program is None:
-                self._awaits_job = not worker.job_metadata()
-            elif program != self._program:
+            if program and program != self._program:
                 self._join(program)
         finally:
-            self._busy.is_on = False
+            self._joining_thread = None
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        if getattr(self._busy, "is_on", False):
+        if self._joining_thread == threading.get_ident():
             return None
         if self._awaits_job and path is None:
             self.join_program()

@@ -40,7 +40,7 @@ def of_added_file(path: str) -> Contents:
     contents = walk(path, os.path.basename(path))
     if not contents:
         raise OSError(errno.EINVAL, "This is neither a file nor a folder", path)
-    for each in contents.values():
+    for each in map(str, contents.values()):
         if not os.access(each, os.R_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), each)
     return contents

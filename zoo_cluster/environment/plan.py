@@ -16,6 +16,7 @@ from typing import Any
 
 from ..wire.immutable import immutable
 from ..wire.messages.environment import Inventory, OwnLibrary
+from ..wire.snapshot import NodeLibraries
 from . import installed
 from .catalog import Catalog, Library
 
@@ -32,6 +33,10 @@ class Mix:
     needs: dict[str, list[Library]] = field(default_factory=dict)  # by supplied name, each with itself
     refusals: dict[str, str] = field(default_factory=dict)
     differences: dict[str, tuple[str, str]] = field(default_factory=dict)  # the executor's version, and the driver's
+
+    def summary(self, inventory: Inventory) -> NodeLibraries:
+        differing = {name: own for name, (own, _) in self.differences.items()}
+        return NodeLibraries("executor" if inventory.keeps_own else "driver", differing=differing)
 
 
 def decide(inventory: Inventory, catalog: Catalog) -> Mix:

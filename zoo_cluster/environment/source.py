@@ -27,7 +27,7 @@ from ..wire.calls import refuse
 from ..wire.channel import Channel
 from ..wire.immutable import immutable
 from ..wire.messages import environment as messages
-from ..wire.messages.client import Copying
+from ..wire.messages.client import ClusterStopping, Copying, NodeEnded, Notice
 from ..wire.messages.environment import Found, Inventory, Plan
 from ..wire.messages.owner import DriverPython
 from ..wire.snapshot import NodeLibraries
@@ -41,7 +41,7 @@ from .tracker import Tracker
 SOCKET_USE = "environment"
 LISTING_LIFE_S = 1.0  # all workers of a job ask for a module at about the same time
 MAX_NAMED_DIFFERENCES = 8
-_KEEPER_PATIENCE = Patience(2.5)  # as long as a stop waits for an agent
+_KEEPER_PATIENCES = (Patience(2.5), Patience(30.0))  # for its answer and for its clean-up, as with an agent
 
 
 @immutable
@@ -67,9 +67,10 @@ class Source:
         self._on_advice = on_advice
         self._tracker = Tracker(on_progress)
         self._offers: dict[str, _Offer] = {}
-        self._sizes: dict[str, int] = {}
+        self._contents: dict[str, Contents] = {}
         self._programs: dict[str, messages.Publish] = {}
         self._recently_found: dict[tuple[str, str], tuple[float, Found]] = {}
+        self._listing = threading.Lock()
         self._planning = threading.Lock()
         self._catalog: Catalog | None = None
         self._plans: dict[str, tuple[Plan, plan.Mix]] = {}
@@ -97,9 +98,13 @@ class Source:
     def libraries_of(self, node_id: str) -> NodeLibraries | None:
         return self._nodes.get(node_id)
 
-    def forget(self, node_id: str) -> None:
-        self._tracker.forget(node_id)
-        self._nodes.pop(node_id, None)
+    def hear(self, notice: Notice) -> None:
+        """Takes what the controller tells its clients."""
+        if isinstance(notice, ClusterStopping):
+            self._is_ending.set()
+        elif isinstance(notice, NodeEnded):
+            self._tracker.forget(notice.node.id)
+            self._nodes.pop(notice.node.id, None)
 
     # What programs ask.
 
@@ -137,7 +142,7 @@ class Source:
             case messages.Want():
                 self._track(stream, request)
             case messages.GetParcel():
-                parcels.send(stream, self._offer(request.key).contents())
+                self._send(stream, request.key)
             case messages.Keep():
                 self._keep(stream)
             case _:
@@ -145,22 +150,35 @@ class Source:
 
     def _track(self, stream: Stream, want: messages.Want) -> None:
         offer = self._offer(want.key)
-        if want.key not in self._sizes:
-            self._sizes[want.key] = parcels.size_of(offer.contents())
-        has_it = self._tracker.serve(stream, want.key, want.holder, offer.label, self._sizes[want.key])
+        size = parcels.size_of(self._contents_of(want.key))
+        has_it = self._tracker.serve(stream, want.key, want.holder, offer.label, size)
         node_id = want.holder.node_id
         if has_it and offer.library:
             with self._planning:
                 if node := self._nodes.get(node_id):
-                    self._nodes[node_id] = replace(node, copied=dict(sorted([*node.copied.items(), offer.library])))
+                    self._nodes[node_id] = replace(node, copied=node.copied | dict([offer.library]))
 
     def _keep(self, stream: Stream) -> None:
         self._keepers.append(threading.current_thread())
         self._is_ending.wait()
-        stream.wait_with(_KEEPER_PATIENCE)
         with suppress(OSError):
             stream.send(Done())
-            stream.receive(Done)
+            for patience in _KEEPER_PATIENCES:
+                stream.wait_with(patience)
+                stream.receive(Done)
+
+    def _send(self, stream: Stream, key: str) -> None:
+        try:
+            parcels.send(stream, self._contents_of(key))
+        except OSError:
+            self._contents.pop(key, None)  # a file of a library may have been edited
+            raise
+
+    def _contents_of(self, key: str) -> Contents:
+        with self._listing:
+            if key not in self._contents:
+                self._contents[key] = self._offer(key).contents()
+            return self._contents[key]
 
     def _offer(self, key: str) -> _Offer:
         if key not in self._offers:
@@ -201,7 +219,7 @@ class Source:
         return self._offer_files(path, own_files.of_added_file(path))
 
     def _offer_files(self, path: str, contents: Contents, refusal: str | None = None) -> Found:
-        first_file = next((each for entry, each in contents.items() if stat.S_ISREG(entry.mode)), None)
+        first_file = next((str(each) for entry, each in contents.items() if stat.S_ISREG(entry.mode)), None)
         found = Found(path, procs.host_id(), disks.stamp_of(first_file) if first_file else None)
         if refusal:
             return replace(found, refusal=refusal)
@@ -239,16 +257,16 @@ class Source:
             keys = [offer(each) for each in mix.needs[name]]
             keys += dict.fromkeys(offer(package) for each in mix.needs[name] for package in each.shared_libraries)
             supplied[name] = messages.SuppliedLibrary(library.modules, keys, library.metadata())
-        is_loadable = inventory.machine == os.uname().machine and not inventory.keeps_own
-        preloads = [offer(package) for package in catalog.conda.preloaded()] if is_loadable else []
+        usable = {key for name, each in supplied.items() if name not in mix.refusals for key in each.parcels}
+        cxx_packages = catalog.conda.cxx_packages(inventory.cxx_version) if usable else []
+        preloads = [package.key for package in cxx_packages if package.key in usable]
         made = Plan("", supplied, mix.refusals, preloads)
         return replace(made, id=parcels.key_of(codec.to_plain(made)))
 
     def _note_node(self, node_id: str, inventory: Inventory, mix: plan.Mix) -> None:
         earlier = self._nodes.get(node_id, NodeLibraries())
-        differing = {name: own for name, (own, _) in mix.differences.items()}
-        self._nodes[node_id] = NodeLibraries("executor" if inventory.keeps_own else "driver", earlier.copied, differing)
-        if differing and differing != earlier.differing:
+        now = self._nodes[node_id] = replace(mix.summary(inventory), copied=earlier.copied)
+        if now.differing and now.differing != earlier.differing:
             self._on_advice(describe_differences(mix))
 
 

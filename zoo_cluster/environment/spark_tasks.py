@@ -21,7 +21,7 @@ from ..node.linux.guard import guard
 from ..wire import codec, network
 from ..wire.messages.environment import GetPlan, Keep, Plan
 from ..wire.specs import ClusterSpec, NodeSpec
-from ..wire.stream import Stream
+from ..wire.stream import Done, Stream
 from . import libraries
 from .libraries import SITE, LibraryFinder, NodeSite
 
@@ -53,6 +53,11 @@ def prepare(archive: bytes, plain_cluster: codec.Plain, is_shared: bool) -> None
         _finder.install()
         _adopt_loaded_modules(_finder.site())
     _prepared_for = cluster.cluster_id
+
+
+def describe(archive: bytes, environment: str, ray_version: str) -> tuple[str, codec.Plain]:
+    """For `zoo-cluster doctor`: gives the executor's id, and the inventory that a node there would take."""
+    return executor.whereabouts().executor, codec.to_plain(libraries.take_inventory(environment, ray_version))
 
 
 def _file_of(module: Any) -> str:
@@ -107,6 +112,8 @@ def main(archive: bytes, plain_cluster: codec.Plain, plain_node: codec.Plain) ->
         depot.serve(listener)
         while procs.is_alive(*node.parent) and not stream.has_news(PARENT_CHECK_INTERVAL_S):
             pass
+        with suppress(OSError):
+            stream.send(Done())
         folder.remove()  # the guard may have been killed
 
     # The guard has the stream too, so the source hears of our end only once the folder is gone.

@@ -21,7 +21,7 @@ from ..wire.stream import Done, Patience, Stream
 UPLOADS_AT_ONCE = 2
 SHOW_AFTER_S = 2.0
 SHOW_INTERVAL_S = 0.25
-MAX_GAP_S = 1.0  # between two copies that the user sees as one wait, such as those of a library's requirements
+MAX_GAP_S = 0.5  # between two copies that the user sees as one wait, such as those of a library's requirements
 _FETCHER_PATIENCE = Patience(20.0)  # longer than a fetcher's own with a holder
 
 

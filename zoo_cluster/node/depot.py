@@ -95,10 +95,10 @@ class Depot:
             stream.send(request)
             return stream.receive(expected)
 
-    def fetch(self, key: str, what: str, address: Address | None = None) -> str:
-        """Returns the folder with the parcel's files. `what` names it in an error."""
+    def fetch(self, key: str, what: str, address: Address | None = None, root: str | None = None) -> str:
+        """Returns the folder with the parcel's files, which is `root` if this call fetches it. `what` is for errors."""
         try:
-            folder = self.make_once(key, partial(self._fetch_into, key, address))
+            folder = self.make_once(key, partial(self._fetch_into, key, address, root))
         except OSError as error:
             raise self.explain(what, error) from None
         return os.path.join(folder, parcels.FILES)
@@ -129,7 +129,7 @@ class Depot:
             "Free some space there, or give the executors a larger spark.local.dir."
         )
 
-    def _fetch_into(self, key: str, address: Address | None, folder: str) -> None:
+    def _fetch_into(self, key: str, address: Address | None, root: str | None, folder: str) -> None:
         for _ in range(MAX_SPOILED_TURNS):
             with self.connect(address) as tracker:
                 tracker.send(Want(key, self.record.holder))
@@ -142,6 +142,8 @@ class Depot:
                     tracker.send(Spoiled())
                     _remove(folder)
                     continue
+                if root:
+                    parcels.move_files(folder, root)
                 # Before the source hears of it, because it may send others here at once.
                 os.rename(folder, os.path.join(self.folder, key))
                 with suppress(OSError):  # it has given up on us meanwhile

@@ -9,10 +9,13 @@ On a node a parcel is a folder with its files, its list and its digest. So a nod
 
 import errno
 import hashlib
+import io
 import json
+import mmap
 import os
 import stat
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ..wire.codec import ProtocolError
@@ -34,7 +37,14 @@ class Entry(NamedTuple):
     target: str = ""  # of a link
 
 
-Contents = dict[Entry, str]  # with the path from which each is read
+class Edited(NamedTuple):
+    """A file that is sent with other bytes in some places."""
+
+    path: str
+    edit: Callable[[mmap.mmap], None]  # changes a private mapping of it
+
+
+Contents = dict[Entry, str | Edited]  # with the path from which each is read
 
 
 def entry_of(name: str, status: os.stat_result) -> Entry:
@@ -68,7 +78,7 @@ def send(stream: Stream, contents: Contents, known_digest: str | None = None) ->
 
 def send_stored(stream: Stream, folder: str) -> None:
     """Sends the source's digest, so the receiver also finds what has happened to the files on this disk."""
-    contents = {entry: os.path.join(folder, FILES, entry.name) for entry in read_entries(folder)}
+    contents: Contents = {entry: os.path.join(folder, FILES, entry.name) for entry in read_entries(folder)}
     with open(os.path.join(folder, _DIGEST)) as file:
         send(stream, contents, file.read())
 
@@ -77,19 +87,31 @@ def _chunks(contents: Contents) -> Iterator[memoryview]:
     """Gathers small files. Each chunk is valid only until the next."""
     buffer = memoryview(bytearray(CHUNK_BYTES))
     filled = 0
-    for entry, path in contents.items():
+    for entry, origin in contents.items():
         if not entry.size:
             continue
-        with open(path, "rb", buffering=0) as file:
+        with _reading(entry, origin) as read_into:
             remaining = entry.size
-            while remaining and (count := file.readinto(buffer[filled : filled + remaining])):
+            while remaining and (count := read_into(buffer[filled : filled + remaining])):
                 remaining -= count
                 filled += count
                 if filled == CHUNK_BYTES:
                     yield buffer
                     filled = 0
-            _require_unchanged(entry, path, os.fstat(file.fileno()))
     yield buffer[:filled]
+
+
+@contextmanager
+def _reading(entry: Entry, origin: str | Edited) -> Iterator[Callable[[memoryview], int]]:
+    path = origin if isinstance(origin, str) else origin.path
+    with open(path, "rb", buffering=0) as file:
+        if isinstance(origin, str):
+            yield file.readinto
+        else:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as content:
+                origin.edit(content)
+                yield lambda buffer: io.BytesIO(content.read(len(buffer))).readinto(buffer)
+        _require_unchanged(entry, path, os.fstat(file.fileno()))
 
 
 def _require_unchanged(entry: Entry, path: str, status: os.stat_result) -> None:
@@ -181,6 +203,25 @@ def link_files(folder: str, root: str) -> None:
             if not os.path.samefile(original, path):
                 os.link(original, f"{path}.new")
                 os.replace(f"{path}.new", path)
+
+
+def move_files(folder: str, root: str) -> None:
+    """Moves a stored parcel's files below `root`, where it finds them from then on. A new folder moves in one step."""
+    files = os.path.join(folder, FILES)
+    _merge(files, root)
+    os.symlink(root, files)
+
+
+def _merge(source: str, target: str) -> None:
+    for entry in list(os.scandir(source)):
+        path = os.path.join(target, entry.name)
+        try:
+            os.replace(entry.path, path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            _merge(entry.path, path)
+    os.rmdir(source)
 
 
 def clone(folder: str, new_folder: str) -> None:

@@ -72,18 +72,18 @@ def libraries(snapshot: Snapshot) -> list[str]:
             ranks.setdefault(describe_libraries(node.libraries), []).append(str(node.rank))
     if len(ranks) == 1:
         return [f"Every node runs {text}." for text in ranks]
-    return [f"Rank {_some(of_text)}: {text}." for text, of_text in list(ranks.items())[:MAX_NAMED]]
+    return [f"Rank {some(of_text)}: {text}." for text, of_text in list(ranks.items())[:MAX_NAMED]]
 
 
 def describe_libraries(libraries: NodeLibraries) -> str:
     parts = [f"the {libraries.environment}'s libraries"]
     for title, versions in (("unlike the driver", libraries.differing), ("copied so far", libraries.copied)):
         if versions:
-            parts.append(f"{title}: {_some([f'{name} {version}'.strip() for name, version in versions.items()])}")
+            parts.append(f"{title}: {some([f'{name} {version}'.strip() for name, version in versions.items()])}")
     return "; ".join(parts)
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     more = len(names) - MAX_NAMED
     return ", ".join(names[:MAX_NAMED]) + (f" and {more} more" if more > 0 else "")
 

@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -17,6 +18,7 @@ from . import jobs
 from .application import Application, ExecutorCounts, ExecutorResults
 from .executors import ExecutorList, count_on_standalone
 
+TRIAL_S = 60.0
 _OWN_POOL = "ZOO_CLUSTER_TASK"
 
 
@@ -58,6 +60,18 @@ class SparkApp(Application):
         is_chosen = "PYSPARK_PYTHON" in os.environ or "spark.pyspark.python" in self.conf
         if self.local and not is_chosen and self.context.pythonExec == "python3":
             self.context.pythonExec = sys.executable
+
+    def fall_back_to_usual_python(self) -> None:
+        """Makes tasks run `python3` if the executors lack the interpreter that this context names. It takes a job."""
+        if self.local:
+            return
+        self.context.setLogLevel("OFF")  # Spark would show each of its four attempts with Java's stack trace
+        try:
+            error = jobs.run_until(jobs.SteeredJob(self, [("", None)], list, "try Python"), time.monotonic() + TRIAL_S)
+        finally:
+            self.context.setLogLevel("WARN")
+        if error and "No such file" in error:
+            self.context.pythonExec = "python3"
 
     def driver_ip(self, driver_host: str | None = None) -> str:
         bind_address = self.conf.get("spark.driver.bindAddress")

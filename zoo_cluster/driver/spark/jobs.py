@@ -166,12 +166,12 @@ def on_executors(
         if not missing:
             break
         job = SteeredJob(app, [(executor_id, executor_id) for executor_id in missing], task, description)
-        error = _run_until(job, deadline)
+        error = run_until(job, deadline)
         results.update(take_results(box))
     return results, error
 
 
-def _run_until(job: SteeredJob, deadline: float) -> str | None:
+def run_until(job: SteeredJob, deadline: float) -> str | None:
     """Waits for the job, and cancels it at the deadline. Returns its error."""
     try:
         while not job.is_done():

@@ -232,7 +232,18 @@ MARK_REVISION = Patch(
     without="after a reload or an install, workers that have run before keep the old code",
     changes=("RemoteFunction._remote", "ActorClass._remote"),
 )
+REFUSE_IN_SPARK_TASKS = Patch(
+    reason="A Ray call in a Spark task would start a local cluster there.",
+    needs=(
+        "ray._private.auto_init_hook:auto_init_ray",
+        "ray._private.worker:Worker.check_connected",
+        "ray._private.worker:global_worker.connected",
+    ),
+    without="a Ray call in a Spark task fails without saying why",
+    changes=("auto_init_hook.auto_init_ray", "Worker.check_connected", "CloudPickleSerializer.dumps"),
+)  # likewise
 ON_DRIVER = (
+    REFUSE_IN_SPARK_TASKS,
     MARK_REVISION,
     GCS_CLIENT,
     SESSION_ADDRESS,
@@ -436,7 +447,7 @@ RECEIVE_FLUSH = Patch(
 
 JOB_METADATA = Patch(
     reason="Nothing public tells a worker the metadata of its job, which names the program.",
-    needs=("ray._raylet:CoreWorker.get_job_config",),
+    needs=("ray._raylet:InnerGcsClient.get_all_job_info", "ray._raylet:CoreWorker.get_current_job_id"),
     without="tasks cannot import the program's own modules: pass them as a working_dir",
 )
 VIRTUALENVS = Patch(
@@ -444,17 +455,6 @@ VIRTUALENVS = Patch(
     needs=("ray._private.runtime_env.virtualenv_utils:create_or_get_virtualenv",),
     without="`pip` in a runtime_env needs Ray and virtualenv to be installed on the executors",
     changes=("virtualenv_utils.create_or_get_virtualenv", "modules.virtualenv"),
-)
-REFUSE_IN_SPARK_TASKS = Patch(
-    reason="A Ray call in a Spark task would start a local cluster there.",
-    needs=(),  # its text runs where this file is not
-    without="such a call would leave a Ray cluster on the executor",
-    if_present=(
-        "ray._private.auto_init_hook:auto_init_ray",
-        "ray._private.worker:Worker.check_connected",
-        "ray._private.worker:global_worker.connected",
-    ),
-    changes=("auto_init_hook.auto_init_ray", "Worker.check_connected", "CloudPickleSerializer.dumps"),
 )
 
 # In a forked worker.
@@ -525,6 +525,12 @@ PUBLIC_WRAPPERS = (
         needs=(),
         without="tasks would go on running the old code after such a reload",
         changes=("patcher.maybe_reload_module",),
+    ),
+    Patch(
+        reason="A worker may be forked from a process that `preload` gave a module before its reload.",
+        needs=(),
+        without="that worker would run the old code",
+        changes=("modules.* in _join",),
     ),
     Patch(
         reason="Ray has no option for the variables of one daemon, and launches each with Popen.",

@@ -82,12 +82,21 @@ def reread_environment() -> None:
         ray._raylet.Config.initialize("")
 
 
-def job_metadata() -> dict[str, str]:
-    """Returns that of the job for which this worker runs. It is empty in any other process, and perhaps while idle."""
-    rays_worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
+def job_metadata() -> dict[str, str] | None:
+    """Returns that of the job for which this worker runs, or None while it has no job that the GCS knows.
+
+    The core worker has the job's config too, but if that is read before it has arrived, it stays empty for good.
+    """
+    rays_worker: Any = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
     if not hasattr(rays_worker, "core_worker") or not patches.JOB_METADATA.available():
         return {}
-    return dict(rays_worker.core_worker.get_job_config().metadata)  # type: ignore[union-attr]
+    job_id = rays_worker.core_worker.get_current_job_id()
+    if job_id.is_nil():
+        return None
+    jobs = rays_worker.gcs_client.get_all_job_info(
+        job_or_submission_id=job_id.hex(), skip_submission_job_info_field=True, skip_is_running_tasks_field=True
+    )
+    return next((dict(job.config.metadata) for job in jobs.values()), None)
 
 
 def run(request: ForkRequest) -> None:

@@ -6,7 +6,7 @@ A stream carries one request, and any step may fail.
 - `GetProgram` is answered by `OwnModules`, and a `Find` by `Found`, or by `Done` if there is no such thing.
 - `Want` is answered by a `Turn`, perhaps much later. The node then sends `Progress`, and at last `Done` or `Spoiled`.
 - `GetParcel`, which any holder answers too, gets payloads and then a `Digest`: see `node/parcels.py`.
-- `Keep` gets `Done` when the cluster ends. The caller closes the stream once it has removed its copies.
+- `Keep` gets `Done` when the cluster ends. The caller says `Done`, and closes the stream once its copies are gone.
 
 `Publish` and `AddFile` name what the source may read, so it takes them only on its Unix socket.
 """
@@ -92,6 +92,7 @@ class Inventory:
     glibc: tuple[int, ...]  # empty for another C library
     libraries: list[OwnLibrary] = field(default_factory=list)
     top_level: list[str] = field(default_factory=list)  # the modules in its folders of libraries
+    cxx_version: int = 0  # of its libstdc++
 
 
 @immutable
