@@ -1,10 +1,10 @@
-# An image for the driver and the executors on Kubernetes. NOT BUILT: the tests make their image without Docker.
+# An image for a driver on Kubernetes, and for executors too. NOT BUILT: the tests make their image without Docker.
 # In the checkout's root:
 #   docker build -f conf/Dockerfile -t REGISTRY/spark-ray:1 .
 ARG SPARK_VERSION=4.0.0
 FROM apache/spark:${SPARK_VERSION}-scala2.13-java17-python3-ubuntu
 
-# A driver outside this image needs the same Spark and Ray, and the same minor version of Python.
+# A driver outside this image needs the same Spark, and the same minor version of Python.
 ARG SPARK_VERSION
 ARG RAY_VERSION=2.61.*
 

@@ -7,9 +7,9 @@ import pytest
 from support import apps, lab, need
 
 pytest_plugins = ["pytester"]
-collect_ignore = ["libraries"]  # they need PyTorch: `scripts/test libraries` names them
-TIERS = ("unit", "local", "hosts", "libraries", "yarn", "kubernetes")
-ON_HOSTS = ("hosts", "libraries")
+collect_ignore = ["libraries", "conda"]  # they need environments of their own: `scripts/test` names them
+TIERS = ("unit", "local", "hosts", "libraries", "conda", "yarn", "kubernetes")
+ON_HOSTS = ("hosts", "libraries", "conda")
 
 
 def tier_of(item):

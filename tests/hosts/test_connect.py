@@ -5,7 +5,7 @@ import sys
 
 import pyspark
 import pytest
-from support import connect, lab, wait_for
+from support import EMPTY_PYTHON, connect, lab, wait_for
 from support.drivers import Program
 
 pytestmark = [
@@ -219,3 +219,22 @@ print("SAY rows", frame.count(), ctx.total_cores, flush=True)
         assert program.expect("SAY rows") == "10 2"
         assert program.wait(30) == 0
     baseline.await_nothing_left()
+
+
+def test_empty_executors_get_libraries_and_own_code_for_nodes_with_a_profile_and_for_dataframes(baseline, tmp_path):
+    (tmp_path / "helper.py").write_text("def double(batch): return {'id': batch['id'] * 2}")
+    script = f"""
+    import sys; sys.path.append({str(tmp_path)!r}); import helper
+    frame = spark.range(0, 10, numPartitions=2)
+    with RayContext(spark, ray_node_cpu_cores=1, ray_node_gpus=1, num_ray_nodes=1) as ctx:
+        say("doubled", ctx.map_batches(frame, helper.double, schema="id long").groupBy().sum().first()[0])
+    with RayContext(spark, num_ray_nodes=1, ray_node_cpu_cores=1) as ctx:
+        back = ctx.to_spark(ctx.from_spark(frame))
+    say("back", back.groupBy().sum().first()[0])
+    input()
+    """
+    gpus = {"spark__executor__resource__gpu__amount": 2, "spark__task__resource__gpu__amount": 0.5}
+    with connect.server(EMPTY_PYTHON, **gpus), connect.client(script) as program:
+        assert program.expect("SAY doubled", 240) == "90"
+        assert program.expect("SAY back", 240) == "45"
+        assert not [left for left in baseline.left() if "zoo" in left and "SparkSession" not in left]

@@ -138,6 +138,7 @@ def test_doctor_finds_the_host_with_a_problem_without_starting_ray():
     assert [line.split()[0] for line in lines] == ["PROBLEM", "ok"]
     assert "on host2: the driver cannot reach it" in lines[0]
     assert "on host1: a node gets 2 CPUs" in lines[1]
+    assert lines[1].endswith("It runs the executor's libraries")
 
 
 @slow

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support import BARE_PYTHON, ROOT, apps, pods, wait_for
+from support import ROOT, apps, pods, wait_for
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def submit(baseline):
     def submit(script, **changes):
         (app / "job.py").write_text(script)
         conf = pods.template() | {name.replace("__", "."): value for name, value in changes.items()}
-        conf["spark.pyspark.python"] = BARE_PYTHON
+        conf["spark.pyspark.python"] = f"{sys.base_prefix}/bin/python3"  # without Ray, as in Spark's own image
         conf["spark.pyspark.driver.python"] = sys.executable
         conf["spark.kubernetes.submission.waitAppCompletion"] = "false"
         command = ["spark-submit", "--master", pods.master(), "--deploy-mode", "cluster"]

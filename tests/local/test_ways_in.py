@@ -11,7 +11,7 @@ import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
-from support import ROOT, need
+from support import EMPTY_PYTHON, ROOT, need
 from support.drivers import BORROW, Program, environment
 
 pytestmark = pytest.mark.slow
@@ -21,12 +21,12 @@ pytestmark = pytest.mark.slow
     ("name", "printed"),
     [
         ("quickstart", "sum of squares: 328350"),
-        ("elasticity", r"ranks: \[0, 1, 2\]"),
         ("recovery", r"(?s)squares: 2470.*SIGKILL.*squares: 2470.*GCS is back.*lost its Ray session.*rebuild: 49"),
-        ("etl_to_training", r"held-out accuracy: 0.9\d+ of 114 rows"),
     ],
 )
-def test_a_notebook_runs_in_a_real_kernel(tmp_path, name, printed):
+def test_a_notebook_runs_in_a_real_kernel(tmp_path, monkeypatch, name, printed):
+    if name == "recovery":  # it kills processes by their ids, so it cannot join the others in hosts/test_examples.py
+        monkeypatch.setenv("PYSPARK_PYTHON", EMPTY_PYTHON)
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
     NotebookClient(notebook, timeout=200, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

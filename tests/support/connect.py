@@ -36,7 +36,7 @@ def server_process():
 
 
 @contextmanager
-def server(**conf):
+def server(python=sys.executable, **conf):
     """Dots in the names of properties are double underscores."""
     apps.stop()
     conf = {**apps.COMMON, **{name.replace("__", "."): value for name, value in conf.items()}}
@@ -44,7 +44,7 @@ def server(**conf):
     command += ["--master", os.environ["LAB_MASTER"], "--class"]
     command += ["org.apache.spark.sql.connect.service.SparkConnectServer"]
     command += [word for name, value in conf.items() for word in ("--conf", f"{name}={value}")]
-    with Program([*command, "spark-internal"], os.environ | {"PYSPARK_PYTHON": sys.executable}) as program:
+    with Program([*command, "spark-internal"], os.environ | {"PYSPARK_PYTHON": python}) as program:
         try:
             wait_for(_listens, 120)
             yield program

@@ -32,19 +32,14 @@ def submit(environment, tmp_path):
             (tmp_path / "job.py").write_text(job)
         defaults = Path(os.environ["SPARK_CONF_DIR"], "spark-defaults.conf").read_text()
         (tmp_path / "spark.conf").write_text(defaults + (ROOT / "conf/yarn.conf").read_text())
+        if "spark__pyspark__python" not in conf:
+            conf["spark__pyspark__python"] = "./env/bin/python"
+            options += ("--archives", f"{environment}#env")
         conf |= {"spark__pyspark__driver__python": sys.executable} if mode == "client" else {}
         options += tuple(
             word for name, value in conf.items() for word in ("--conf", f"{name.replace('__', '.')}={value}")
         )
-        command = [
-            "spark-submit",
-            "--properties-file",
-            "spark.conf",
-            "--deploy-mode",
-            mode,
-            "--archives",
-            f"{environment}#env",
-        ]
+        command = ["spark-submit", "--properties-file", "spark.conf", "--deploy-mode", mode]
         env = {**os.environ, "PYTHONPATH": str(ROOT / "tests") + os.pathsep + str(ROOT / "testbed")}
         return Program([*command, *options, "job.py" if isinstance(job, str) else job], env, cwd=tmp_path)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 import yarn_client
-from support import ROOT, need
+from support import EMPTY_PYTHON, ROOT, need
 from support.drivers import Program
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -51,6 +51,30 @@ def test_spark_submit_runs_the_bootstrap_script_in_a_shipped_environment(submit,
         output = program.output + yarn_client.container_logs(newest_application())
     assert status == 0, output[-5000:]
     assert re.findall(r"Hello from rank (\d)", output) == ["0", "1"]
+    baseline.await_nothing_left(30)
+
+
+@pytest.mark.yarn_smoke
+def test_containers_with_only_python_get_libraries_own_code_and_files(submit, tmp_path, baseline):
+    (tmp_path / "helper.py").write_text(
+        "def double(batch): return {'id': batch['id'] * int(open('factor.txt').read())}"
+    )
+    (tmp_path / "factor.txt").write_text("2")
+    job = """
+import helper
+from pyspark.sql import SparkSession
+from zoo_cluster import RayContext
+spark = SparkSession.builder.getOrCreate()
+with RayContext(spark) as ctx:
+    ctx.init(runtime_env={"working_dir": "empty"})
+    doubled = ctx.map_batches(spark.range(0, 10, numPartitions=1), helper.double, schema="id long")
+    print("SAY", doubled.groupBy().sum().first()[0], ctx.status().nodes[0].libraries.environment, flush=True)
+"""
+    (tmp_path / "empty").mkdir()
+    options = ("--files", "factor.txt")
+    with submit(job, *options, spark__pyspark__python=EMPTY_PYTHON, spark__executor__instances=1) as program:
+        assert program.expect("SAY", 300) == "90 driver"
+        assert program.wait() == 0
     baseline.await_nothing_left(30)
 
 

@@ -77,7 +77,7 @@ def _adopt_loaded_modules(site: NodeSite) -> None:
 def _keepers_depot(archive: bytes, cluster: ClusterSpec) -> Depot:
     here = executor.whereabouts()
     name = "keeper-{}-{}-{}".format(cluster.cluster_id, *here.jvm)
-    with locked(f"/proc/{here.jvm[0]}/cwd"):
+    with locked(f"/proc/{here.jvm[0]}"):  # one folder for each executor
         for path in node_dir.own_node_dirs():
             with suppress(OSError):
                 if (depot := Depot(path)).record.holder.node_id == name:
