@@ -147,6 +147,16 @@ def test_the_setting_decides_for_an_executor_that_has_ray(start, site, executors
     assert libraries.differing.get("both") == ("1" if environment == "auto" else None)
 
 
+def test_an_upgrade_also_replaces_a_library_that_was_preloaded(start, site, capfd):
+    install(site, "model", "1.0")
+    start(num_ray_nodes=1, preload=["model"])
+    wait_for(lambda: ray.get(ray.remote(max_calls=1)(lambda: "model" in sys.modules).remote()))
+    shutil.rmtree(site / "model-1.0.dist-info")
+    install(site, "model", "2.00")
+    assert version_in_a_task("model") == "2.00"
+    wait_for(lambda: "because the driver has upgraded model" in capfd.readouterr().err)
+
+
 @on_empty
 def test_another_cpu_type_is_named_at_the_start(sc, start, executors_site):
     """The executors' Python is told another type, so that no second machine is needed."""

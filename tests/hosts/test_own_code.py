@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from support import lab, work
 from support.drivers import BORROW, Program, environment
 from support.libraries import write
 
+from zoo_cluster import ClusterError
 from zoo_cluster.driver import connection_file
 from zoo_cluster.environment import own_files
 from zoo_cluster.wire import RELEASE
@@ -109,6 +111,23 @@ def test_a_dataset_lives_through_a_reload_and_map_batches_gets_the_new_class(sc,
         importlib.reload(helper)
         assert [row.id for row in ctx.map_batches(frame, helper.Model, schema="id long").collect()] == [value] * 2
     assert dataset.map(lambda row: {"id": row["id"] + helper.value()}).take_all() == [{"id": 22}, {"id": 23}]
+
+
+@slow
+@pytest.mark.spark(python="full")
+def test_serve_deploys_the_reloaded_code(start, project):
+    from ray import serve
+
+    helper = importlib.import_module("helper")
+    start({"runtime_env": {"working_dir": "."}}, num_ray_nodes=1)
+    try:
+        for value in (1, 22):
+            if value > 1:
+                (project / "helper.py").write_text(HELPER.format(value))
+                importlib.reload(helper)
+            assert serve.run(serve.deployment(helper.Model).bind()).value.remote().result() == value
+    finally:
+        serve.shutdown()
 
 
 @slow
@@ -229,4 +248,7 @@ def test_ray_in_a_spark_task_says_at_once_that_it_is_not_connected(sc, start, py
     for call in calls:
         with pytest.raises(Exception, match="Spark tasks are not connected to Ray"):
             sc.parallelize([1], 1).map(call).collect()
-    assert sc.parallelize([1], 1).map(lambda _: "ray").collect() == ["ray"]
+    assert sc.parallelize([1], 1).map(lambda _: "ray").collect() == sc.parallelize(["ray"], 1).collect() == ["ray"]
+    ctx.stop()
+    with pytest.raises(ClusterError):  # the driver has kept its own guard
+        ThreadPoolExecutor(1).submit(ray.put, 1).result()

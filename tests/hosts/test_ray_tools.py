@@ -106,7 +106,7 @@ def test_each_tool_starts_at_its_first_call_and_sends_nothing_outside(start, bas
 
 
 def test_without_ray_default_a_call_names_the_remedy_and_tasks_go_on(start):
-    ctx = start()
+    ctx = start(environment="executor")
     remedy = rf"has only plain Ray. Run `pip install 'ray\[default\]=={ray.__version__}'`"
     with pytest.raises(RayStateApiException, match=remedy):
         state.list_tasks()
@@ -120,7 +120,7 @@ def test_without_ray_default_a_call_names_the_remedy_and_tasks_go_on(start):
 
 
 def test_a_head_on_the_driver_serves_plain_executors_and_its_api_server_comes_back(start, capfd):
-    ctx = start(head="driver")
+    ctx = start(head="driver", environment="executor")
     assert len(state.list_nodes()) == 3
     with pytest.raises(RayStateApiException):
         list(state.get_log(node_id=work.members(ctx)[0].ray_node_id, filename="raylet.out"))

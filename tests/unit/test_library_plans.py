@@ -5,6 +5,7 @@ import json
 import os
 import py_compile
 import random
+import shutil
 import sys
 import sysconfig
 from dataclasses import replace
@@ -50,10 +51,13 @@ def test_an_executor_with_the_drivers_ray_gets_only_what_it_lacks(sides):
         install(sides.driver, name, "2.0")
     install(sides.driver, "boost-cpu", files={"boost/__init__.py": ""})
     write(sides.driver, {"by_hand.py": ""})
+    install(sides.driver, "speed", "2.0", files={"speed.py": "", "tests/__init__.py": ""})
+    write(sides.executor, {"tests/__init__.py": ""})
     for name in ("has-it", "pip", "boost"):
         install(sides.executor, name, "1.5")
     mix = sides.decide(has_ray=True)
     assert sorted(mix.supplied) == ["by_hand", "docs", "lacks-it", "model", "speed", "w"]
+    assert mix.supplied["speed"].version == "2.0"
     assert needs(mix, "model") == ["lacks-it", "model", "speed"]
     assert mix.differences == {"has-it": ("1.5", "2.0")}
     assert not mix.refusals
@@ -205,6 +209,16 @@ def test_a_parcel_has_only_bytecode_that_is_valid_and_no_file_from_outside_the_p
     names = [entry.name.removeprefix(f"{SITE}/") for entry in sides.catalog.libraries["a"].contents()]
     wanted = ["a/new.py", f"a/__pycache__/new.{sys.implementation.cache_tag}.pyc", "a/old.py", "share/x"]
     assert [name for name in names if "dist-info" not in name] == wanted
+
+
+def test_a_library_that_was_replaced_is_not_sent_under_its_old_name(sides):
+    install(sides.driver, "a", "1")
+    old = sides.catalog.libraries["a"]
+    assert (old.version, old.modules, len(old.contents())) == ("1", ["a"], 4)
+    shutil.rmtree(old.path)
+    install(sides.driver, "a", "2")
+    with pytest.raises(OSError, match="no longer has a 1"):
+        old.contents()
 
 
 def test_a_conda_library_brings_its_shared_libraries_and_not_python(sides):

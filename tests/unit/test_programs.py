@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import signal
 import socket
 import sys
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ import pytest
 from support.libraries import install, write
 
 from zoo_cluster import ConfigError
-from zoo_cluster.environment import own_files
+from zoo_cluster.environment import installed, own_files
 from zoo_cluster.environment.own_modules import OwnModuleSearch
 from zoo_cluster.environment.program import Program
 from zoo_cluster.node.ray.copied_variables import without_this_host
@@ -27,7 +28,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     yield tmp_path / "project"
     for name, module in list(sys.modules.items()):
-        if str(tmp_path) in str(getattr(module, "__dict__", {}).get("__spec__")):
+        if str(tmp_path) in str(installed.attributes_of(module).get("__spec__")):
             del sys.modules[name]
 
 
@@ -103,10 +104,35 @@ def test_only_what_outdates_workers_makes_a_revision(project, program, change):
     assert program.current().revision == before.revision + is_revised
 
 
+def test_a_reload_is_not_lost_to_an_interrupt(project, program, monkeypatch):
+    helper = importlib.import_module("helper")
+    before = program.current()
+    importlib.reload(helper)
+    with monkeypatch.context() as interrupted, pytest.raises(KeyboardInterrupt):
+        interrupted.setattr(program, "_tell_source", lambda _: signal.default_int_handler(signal.SIGINT, None))
+        program.current()
+    assert program.current().revision == before.revision + 1
+
+
+def test_a_submit_searches_nothing_and_wakes_no_lazy_module(project, program, monkeypatch):
+    write(project, {"lazy.py": "raise ImportError('woken')"})
+    metadata = {"direct_url.json": '{"dir_info": {"editable": true}}', "top_level.txt": "helper"}
+    write(project.parent / "site/helper-1.dist-info", metadata)
+    spec = importlib.machinery.PathFinder.find_spec("lazy", [str(project)])
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "lazy", importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(sys.modules["lazy"])
+        current = program.current()
+        patch.setattr(program, "search", None)
+        assert program.current() is current
+
+
 def test_a_module_comes_with_the_files_in_its_package_and_no_others(project, program):
     inside = ["pack/__init__.py", "pack/data/table.csv"]
     others = ["pack/.env", "pack/.git/config", "pack/__pycache__/x.pyc", "beside.csv", "utils/tool.py", "utils/big.csv"]
     write(project, dict.fromkeys(inside + others, "#"))
+    (project / "pack/loop").symlink_to("loop")
     os.utime(project, (5, 5))
 
     def files(name):

@@ -56,9 +56,7 @@ def test_spark_submit_runs_the_bootstrap_script_in_a_shipped_environment(submit,
 
 @pytest.mark.yarn_smoke
 def test_containers_with_only_python_get_libraries_own_code_and_files(submit, tmp_path, baseline):
-    (tmp_path / "helper.py").write_text(
-        "def double(batch): return {'id': batch['id'] * int(open('factor.txt').read())}"
-    )
+    (tmp_path / "helper.py").write_text("def double(rows): return {'id': rows['id'] * int(open('factor.txt').read())}")
     (tmp_path / "factor.txt").write_text("2")
     job = """
 import helper

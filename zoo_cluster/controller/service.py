@@ -44,6 +44,7 @@ SNAPSHOT_TIMEOUT_S = 10.0
 STOP_POLL_S = 0.02
 AGENTS_CONFIRM_TIMEOUT_S = 2.5
 AGENTS_CLEAN_UP_TIMEOUT_S = 30.0
+SLOW_REMOVAL_BYTES_PER_S = 20e6  # a disk that discards what is deleted may take a minute for PyTorch
 OWNER_HAS_DIED = "The cluster's driver has died."
 
 
@@ -59,6 +60,7 @@ class ControllerService:
     ) -> None:
         self._cluster = cluster = orders.cluster
         self._python = orders.python
+        self._source: Source | None = None
         self._loop = loop = EventLoop()
         self._core = core = Core(settings, socket.gethostname(), orders.driver_share)
 
@@ -86,7 +88,7 @@ class ControllerService:
 
     def open_source(self, listener: socket.socket) -> Source:
         """The caller starts and closes it."""
-        source = Source(
+        source = self._source = Source(
             listener,
             self._cluster.block_secret,
             on_progress=lambda copying: self._loop.post(partial(self._subscribers.notify, copying)),
@@ -230,7 +232,8 @@ class ControllerService:
         self._core.command.retire_nodes()
         self._carry_out_effects()
         self._turn_while(query.has_nodes, AGENTS_CONFIRM_TIMEOUT_S)
-        self._turn_while(lambda: self._agents.any_cleaning_up, AGENTS_CLEAN_UP_TIMEOUT_S)
+        removal_s = self._source.fullest_depot_bytes / SLOW_REMOVAL_BYTES_PER_S if self._source else 0
+        self._turn_while(lambda: self._agents.any_cleaning_up, AGENTS_CLEAN_UP_TIMEOUT_S + removal_s)
         self._core.command.abandon_nodes()
 
     def _turn_while(self, condition: Callable[[], bool], timeout_s: float) -> None:

@@ -60,7 +60,9 @@ class RayDriver:
         self._patches.callback(driver.explain_deaths(self._recent_explanation))
         storage_program.join(self._cluster.env, self._patches)
         self._program.watch_imports(self._patches)
-        revisions.mark_submissions(self._mark_of_revision, self._patches)
+        if self._cluster.environment != "executor":
+            revisions.mark_submissions(self._mark_of_revision, self._patches)
+            revisions.mark_deployments(lambda: own_code.describe(self._program.current()), self._patches)
         revisions.pass_broadcasts(self._program, self._patches)
         copied_variables.filter_runtime_envs(self._patches)
         udfs.guard_against_ray(self._patches)

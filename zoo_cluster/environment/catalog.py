@@ -4,6 +4,7 @@ A library's parcel has the layout of a prefix, with the modules in `SITE`. So th
 finds another library's files hold on the node as well.
 """
 
+import errno
 import mmap
 import os
 import re
@@ -39,7 +40,7 @@ class Library(Distribution):
 
     @cached_property
     def key(self) -> str:
-        return parcels.key_of(self.path, os.lstat(self.path).st_mtime_ns)
+        return self._key_now()
 
     @cached_property
     def shared_libraries(self) -> list[CondaPackage]:
@@ -65,8 +66,15 @@ class Library(Distribution):
         return {f"{folder}/{name}": text for name, text in texts.items() if text}
 
     def contents(self) -> Contents:
+        if self._key_now() != self.key:  # the old list of files would name parts of the new version
+            raise OSError(errno.ESTALE, f"The driver no longer has {self.label}. A new task or actor gets what it has")
         contents = self._list_files()
         return with_private_names(contents) if self._conda.owns(self.path) else contents
+
+    def _key_now(self) -> str:
+        with suppress(FileNotFoundError):
+            return parcels.key_of(self.path, os.lstat(self.path).st_mtime_ns)
+        return ""
 
     def _list_files(self) -> Contents:
         """Lists them as they are now, with the bytecode that Python has written since the install."""
@@ -108,16 +116,22 @@ class LooseModule(Library):
     def metadata(self) -> dict[str, str]:
         return {}
 
+    def _key_now(self) -> str:
+        """Its time says nothing, because Python writes bytecode into it."""
+        return parcels.key_of(self.path)
+
 
 class Catalog:
     """The libraries in some folders at one moment."""
 
-    def __init__(self, folders: list[str], conda: Conda) -> None:
+    def __init__(self, folders: list[str], conda: Conda, earlier: "Catalog | None" = None) -> None:
         self.fingerprint = installed.fingerprint(folders)
         self.conda = conda
         never = set(map(installed.normalize, installed.NEVER_SUPPLIED)) | {"pyspark-client"}
         found = installed.distributions(folders)
         self.libraries = {name: Library(each.path, conda) for name, each in found.items() if name not in never}
+        if earlier and "ray" in earlier.libraries:  # a cluster cannot change its version
+            self.libraries["ray"] = earlier.libraries["ray"]
         self._top_level = installed.top_level(folders)
 
     def loose_modules(self, accounted_for: set[str]) -> dict[str, Library]:

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from importlib.machinery import all_suffixes
+from typing import Any
 
 # Spark brings its own, and this package travels in the Spark task.
 NEVER_SUPPLIED = frozenset({"pyspark", "py4j", "zoo_cluster", "sitecustomize", "usercustomize"})
@@ -127,6 +128,13 @@ def module_name(file_name: str) -> str | None:
 
 def _is_module_name(name: str) -> bool:
     return re.fullmatch(r"(?!__)\w+", name) is not None  # not isidentifier(): mypyc's names may begin with a digit
+
+
+def attributes_of(module: object) -> dict[str, Any]:
+    """Does not wake a module that is imported lazily. `sys.modules` may hold any object."""
+    with suppress(AttributeError):
+        return object.__getattribute__(module, "__dict__")
+    return {}
 
 
 def listing(folder: str) -> list[os.DirEntry[str]]:

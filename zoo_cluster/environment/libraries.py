@@ -13,7 +13,7 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
@@ -106,6 +106,13 @@ class NodeSite:
 
         prefix = depot.make_once(f"site-for-{occasion}", ask)
         return self if os.path.samefile(prefix, self.prefix) else NodeSite(depot, prefix)
+
+    def replaced_in(self, later: "NodeSite", modules: Container[str]) -> str | None:
+        """Returns one of these modules of which the later site has another version."""
+        for module, (key, *_) in self.index.parcels.items():
+            if module in modules and later.index.parcels.get(module, [key])[0] != key:
+                return module
+        return None
 
     def supply(self, module: str) -> None:
         """Returns when the module's library is in the site, with all that it requires."""

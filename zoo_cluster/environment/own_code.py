@@ -11,7 +11,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
@@ -33,10 +33,14 @@ def describe(program: ProgramRef) -> str:
     return json.dumps(codec.to_plain(program))
 
 
-def current_program() -> ProgramRef | None:
-    """Returns None in a process that works for no client of ours, such as a submitted job's."""
-    program: ProgramRef | None = codec.from_plain(ProgramRef | None, json.loads(os.environ.get(VARIABLE, "null")))
+def program_in(variables: Mapping[str, str]) -> ProgramRef | None:
+    """Returns None for a process that works for no client of ours, such as a submitted job's."""
+    program: ProgramRef | None = codec.from_plain(ProgramRef | None, json.loads(variables.get(VARIABLE, "null")))
     return program
+
+
+def occasion_of(program: ProgramRef) -> str:
+    return f"{program.id}-{program.revision}"
 
 
 class OwnCodeFinder:
@@ -50,7 +54,7 @@ class OwnCodeFinder:
         self._program: ProgramRef | None = None
         self._modules = OwnModules()
         self._namespaces: set[str] = set()
-        self._awaits_job = False
+        self._must_join = False
         self._joining_thread: int | None = None  # its imports are not the program's
 
     def install(self) -> None:
@@ -60,26 +64,16 @@ class OwnCodeFinder:
             self.join_program()
 
     def join_program(self) -> None:
-        """An idle worker may not know its job yet. Then each import asks again."""
-        self._awaits_job = False
-        self._joining_thread = threading.get_ident()
-        try:
-            if VARIABLE not in os.environ:
-                metadata = worker.job_metadata()
-                self._awaits_job = metadata is None
-                if metadata and VARIABLE in metadata:
-                    os.environ[VARIABLE] = metadata[VARIABLE]  # also for children
-            program = current_program()
-            if program and program != self._program:
-                self._join(program)
-        finally:
-            self._joining_thread = None
+        """An idle worker may not know its job yet, and its node's disk may be full. Then each import tries again."""
+        self._must_join = True
+        with suppress(SupplyError):
+            self._try_to_join()
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if self._joining_thread == threading.get_ident():
             return None
-        if self._awaits_job and path is None:
-            self.join_program()
+        if self._must_join and path is None and name not in sys.stdlib_module_names:
+            self._try_to_join()
         parent = name.rpartition(".")[0]
         if parent not in self._namespaces and name not in self._modules.paths:
             return None
@@ -95,20 +89,36 @@ class OwnCodeFinder:
             return None if usual else ModuleSpec(name, None, is_package=True)
         return SpecAtFirstUse(name, partial(self._supply, name, found, from_runtime_env))
 
-    def _join(self, program: ProgramRef) -> None:
-        self._program = program
-        occasion = f"{program.id}-{program.revision}"
+    def _try_to_join(self) -> None:
+        self._joining_thread = threading.get_ident()
+        try:
+            if VARIABLE not in os.environ:
+                metadata = worker.job_metadata()
+                if metadata is None:
+                    return
+                if VARIABLE in metadata:
+                    os.environ[VARIABLE] = metadata[VARIABLE]  # also for children
+            program = program_in(os.environ)
+            if program and program != self._program:
+                self._join(program)
+            self._must_join = False
+        except OSError as error:
+            raise self._depot.explain("The list of the driver's modules", error) from None
+        finally:
+            self._joining_thread = None
 
+    def _join(self, program: ProgramRef) -> None:
         def ask(path: str) -> None:
             modules = self._depot.ask(GetProgram(program.id), OwnModules, program.address)
             Path(path).write_text(json.dumps(codec.to_plain(modules)))
 
-        with suppress(OSError):  # as when its client has left a detached actor behind
-            if self._libraries:
-                self._libraries.renew(occasion)
-            self._modules = OwnModules(
-                **json.loads(Path(self._depot.make_once(f"modules-{occasion}", ask)).read_text())
-            )
+        if self._libraries:
+            self._libraries.renew(occasion_of(program))
+        # A client on another host may have left a detached actor behind. A restored run may name an unknown program.
+        with suppress(ConnectionError if program.address else FileNotFoundError):
+            path = self._depot.make_once(f"modules-{occasion_of(program)}", ask)
+            self._modules = OwnModules(**json.loads(Path(path).read_text()))
+        self._program = program
         for name in list(sys.modules):  # `preload` may have imported it before the fork
             if name.partition(".")[0] in self._modules.reloaded:
                 del sys.modules[name]

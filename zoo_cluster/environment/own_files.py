@@ -4,7 +4,6 @@ import errno
 import os
 import stat
 from collections.abc import Callable
-from contextlib import suppress
 
 from ..node import parcels
 from ..node.parcels import Contents
@@ -17,7 +16,7 @@ NAMED_FILES = 5
 
 
 def walk(
-    path: str, name: str, is_wanted: Callable[[str], bool] = lambda name: True, limit: float = float("inf")
+    path: str, name: str, is_wanted: Callable[[str], bool] = lambda path: True, limit: float = float("inf")
 ) -> Contents:
     """Lists a file or a folder as `name`. It stops once there are more entries than the limit."""
     contents: Contents = {}
@@ -29,8 +28,8 @@ def walk(
             contents[parcels.entry_of(name, status)] = path
         elif stat.S_ISDIR(status.st_mode) and identity not in folders_above:
             contents[parcels.entry_of(name, status)] = path
-            for child in sorted(filter(is_wanted, os.listdir(path)), reverse=True):
-                with suppress(FileNotFoundError):  # a broken link
+            for child in sorted(os.listdir(path), reverse=True):
+                if os.path.exists(f"{path}/{child}") and is_wanted(f"{path}/{child}"):  # and is no broken link
                     child_status = os.stat(f"{path}/{child}")
                     pending.append((f"{path}/{child}", f"{name}/{child}", child_status, folders_above | {identity}))
     return contents
@@ -47,10 +46,11 @@ def of_added_file(path: str) -> Contents:
 
 
 def of_module(path: str) -> Contents:
-    """Leaves out dotfiles, which may hold secrets, and bytecode, which a quick edit can leave stale."""
+    """Leaves out dotfiles, which may hold secrets, stale bytecode, and what the program itself could not read."""
 
-    def is_wanted(name: str) -> bool:
-        return not name.startswith(".") and name != "__pycache__"
+    def is_wanted(each: str) -> bool:
+        name = os.path.basename(each)
+        return not name.startswith(".") and name != "__pycache__" and os.access(each, os.R_OK)
 
     return walk(path, os.path.basename(path), is_wanted, MAX_PACKAGE_FILES)
 

@@ -10,6 +10,7 @@ import os
 import sys
 import sysconfig
 from contextlib import suppress
+from importlib.machinery import ModuleSpec
 
 from . import installed, own_files
 
@@ -64,8 +65,8 @@ class OwnModuleSearch:
         found = {}
         is_own: dict[str, bool] = {}
         for name, module in list(sys.modules.items()):
-            spec = None if "." in name else getattr(module, "__dict__", {}).get("__spec__")
-            if spec and spec.name == name and spec.has_location:
+            spec = None if "." in name else installed.attributes_of(module).get("__spec__")
+            if isinstance(spec, ModuleSpec) and spec.name == name and spec.has_location and spec.origin:
                 path = _path_of(spec.origin)
                 folder = os.path.dirname(path)
                 if folder not in is_own:
@@ -84,6 +85,8 @@ class OwnModuleSearch:
                 names = each.read("top_level.txt").split() or [each.name.replace("-", "_")] if is_editable else []
                 self._editable[entry.path] = names
             for name in self._editable[entry.path]:
+                if installed.attributes_of(sys.modules.get(name)).get("__file__"):  # it is among the loaded ones
+                    continue
                 with suppress(ImportError, ValueError):
                     spec = importlib.util.find_spec(name)
                     if spec and spec.origin and self._is_own(os.path.dirname(_path_of(spec.origin))):

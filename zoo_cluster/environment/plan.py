@@ -22,6 +22,8 @@ from .catalog import Catalog, Library
 
 # Their versions differ between any two environments, and change no result.
 _INSTALLERS = ("pip", "setuptools", "wheel", "uv")
+# Many unrelated libraries have a folder of one of these names.
+_SHARED_NAMES = {"nvidia", "benchmarks", "bin", "doc", "docs", "examples", "scripts", "test", "tests", "tools", "utils"}
 Chosen = Library | OwnLibrary
 
 
@@ -74,9 +76,11 @@ def _lacking(inventory: Inventory, catalog: Catalog) -> dict[str, Library]:
 
 
 def _is_present(library: Library, top_level: set[str]) -> bool:
-    """A folder that holds no module of this library may be one that others share, as `nvidia` is."""
-    has_code = not library.files or any(file.endswith((".py", ".so")) for file in library.files)
-    return has_code and not top_level.isdisjoint(library.modules) and not library.name.startswith("nvidia-")
+    return not top_level.isdisjoint(_telling_modules(library))
+
+
+def _telling_modules(library: Chosen) -> set[str]:
+    return set(library.modules) - _SHARED_NAMES
 
 
 def _all_but_kept(own: dict[str, OwnLibrary], catalog: Catalog) -> dict[str, Library]:
@@ -100,7 +104,7 @@ def _all_but_kept(own: dict[str, OwnLibrary], catalog: Catalog) -> dict[str, Lib
 
 
 def _are_rivals(own: OwnLibrary, drivers: Library) -> bool:
-    return own.name == drivers.name or not set(own.modules).isdisjoint(drivers.modules)
+    return own.name == drivers.name or not _telling_modules(own).isdisjoint(drivers.modules)
 
 
 def _top_level_of(libraries: Any) -> set[str]:

@@ -45,6 +45,7 @@ class Program:
         self.search = OwnModuleSearch()
         self._lock = threading.RLock()
         self._imports: dict[str, bool] = {}  # since the last check, with whether each was a reload
+        self._checking_thread: int | None = None  # its own searches are no news
         self._surroundings: object = None
         self._watched: list[str] = []
         self._libraries: object = None
@@ -65,7 +66,8 @@ class Program:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """Only takes note. Python passes a `target` when it reloads."""
-        self._imports[name] = self._imports.get(name, False) or target is not None
+        if self._checking_thread != threading.get_ident():
+            self._imports[name] = self._imports.get(name, False) or target is not None
 
     def begin_job(self) -> ProgramRef:
         """Returns what a new Ray job's metadata should say."""
@@ -111,27 +113,41 @@ class Program:
         self._watched = self.search.watched_folders()
         self._surroundings = self._look_around()
         imports, self._imports = self._imports, {}
+        self._checking_thread = threading.get_ident()
+        try:
+            self._revise_if_needed(dict(imports), is_new_job)
+        except BaseException:  # such as Ctrl-C, after which the next submit must still see the reload
+            self._surroundings = None
+            self._imports.update(imports)
+            raise
+        finally:
+            self._checking_thread = None
+
+    def _revise_if_needed(self, imports: dict[str, bool], is_new_job: bool) -> None:
+        checked_at = time.time()
         paths = self.search.find() if self._follows_code else {}
         libraries = installed.fingerprint(self.search.library_folders)
         reloaded = {
             name.partition(".")[0]
-            for name, is_reload in list(imports.items())
+            for name, is_reload in imports.items()
             if name.partition(".")[0] in paths and (is_reload or self._is_edited(name))
         }
         has_new_modules = any(self._paths.get(name) != each for name, each in paths.items())
-        if is_new_job or reloaded or has_new_modules or libraries != self._libraries:
-            self._paths = paths
-            self._libraries = libraries
-            self._reloaded = set() if is_new_job else self._reloaded | reloaded  # a job uploads its working_dir anew
-            self._revised_at = time.time()
-            ref = replace(self._ref, revision=self._ref.revision + 1)
-            with suppress(ConnectionError):  # the cluster has ended, which the next Ray call will say
-                self._tell_source(Publish(ref, OwnModules(paths, sorted(self._reloaded)), self._spark_files()))
-            self._ref = ref
+        if not (is_new_job or reloaded or has_new_modules or libraries != self._libraries):
+            return
+        reloaded = set() if is_new_job else self._reloaded | reloaded  # a job uploads its working_dir anew
+        ref = replace(self._ref, revision=self._ref.revision + 1)
+        with suppress(ConnectionError):  # the cluster has ended, which the next Ray call will say
+            self._tell_source(Publish(ref, OwnModules(paths, sorted(reloaded)), self._spark_files()))
+        self._ref = ref
+        self._paths = paths
+        self._libraries = libraries
+        self._reloaded = reloaded
+        self._revised_at = checked_at
 
     def _is_edited(self, name: str) -> bool:
         """Whether this process has just imported a file that is newer than what workers may have."""
-        file = getattr(sys.modules.get(name), "__file__", None)
+        file = installed.attributes_of(sys.modules.get(name)).get("__file__")
         return bool(file) and _modified_at(str(file)) > self._revised_at
 
     def _tell_source(self, request: Publish | AddFile) -> Found | Done:

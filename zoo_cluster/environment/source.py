@@ -14,6 +14,7 @@ import stat
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -75,6 +76,8 @@ class Source:
         self._catalog: Catalog | None = None
         self._plans: dict[str, tuple[Plan, plan.Mix]] = {}
         self._nodes: dict[str, NodeLibraries] = {}
+        self._fetched_bytes: Counter[str] = Counter()  # by node
+        self.fullest_depot_bytes = 0
         self._keepers: list[threading.Thread] = []
         self._is_ending = threading.Event()
         self._servers: list[Server] = [StreamServer(listener, secret, self._answer, "zoo_cluster-source")]
@@ -153,9 +156,11 @@ class Source:
         size = parcels.size_of(self._contents_of(want.key))
         has_it = self._tracker.serve(stream, want.key, want.holder, offer.label, size)
         node_id = want.holder.node_id
-        if has_it and offer.library:
+        if has_it:
             with self._planning:
-                if node := self._nodes.get(node_id):
+                self._fetched_bytes[node_id] += size
+                self.fullest_depot_bytes = max(self.fullest_depot_bytes, self._fetched_bytes[node_id])
+                if offer.library and (node := self._nodes.get(node_id)):
                     self._nodes[node_id] = replace(node, copied=node.copied | dict([offer.library]))
 
     def _keep(self, stream: Stream) -> None:
@@ -171,7 +176,8 @@ class Source:
         try:
             parcels.send(stream, self._contents_of(key))
         except OSError:
-            self._contents.pop(key, None)  # a file of a library may have been edited
+            with suppress(OSError):
+                self._contents[key] = self._offer(key).contents()  # a file of a library may have been edited
             raise
 
     def _contents_of(self, key: str) -> Contents:
@@ -236,7 +242,7 @@ class Source:
             folders = self._python.library_folders
             sys.path.extend(folder for folder in folders if folder not in sys.path)  # for `packaging`, which Ray needs
             if self._catalog is None or self._catalog.fingerprint != installed.fingerprint(folders):
-                self._catalog = Catalog(folders, Conda(self._python.base_prefix))
+                self._catalog = Catalog(folders, Conda(self._python.base_prefix), self._catalog)
                 self._plans.clear()
             kind = parcels.key_of(codec.to_plain(inventory))
             if kind not in self._plans:

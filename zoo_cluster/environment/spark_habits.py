@@ -66,7 +66,7 @@ def _set_up_spark_files(pyspark: ModuleType) -> None:
 def _from_the_driver(filename: str) -> str | None:
     """Spark gives an executor a new file only with its next Spark task."""
     depot = added_files.node_depot()
-    program = own_code.current_program()
+    program = own_code.program_in(os.environ)
     if depot is None or program is None:
         return None
     name, _, within = filename.partition("/")

@@ -22,7 +22,7 @@ from ..wire import codec, network
 from ..wire.messages.environment import GetPlan, Keep, Plan
 from ..wire.specs import ClusterSpec, NodeSpec
 from ..wire.stream import Done, Stream
-from . import libraries
+from . import installed, libraries
 from .libraries import SITE, LibraryFinder, NodeSite
 
 NEEDED = {"pyarrow", "numpy", "pandas"}
@@ -61,7 +61,7 @@ def describe(archive: bytes, environment: str, ray_version: str) -> tuple[str, c
 
 
 def _file_of(module: Any) -> str:
-    return str(getattr(module, "__dict__", {}).get("__file__"))
+    return str(installed.attributes_of(module).get("__file__"))
 
 
 def _adopt_loaded_modules(site: NodeSite) -> None:
@@ -70,7 +70,7 @@ def _adopt_loaded_modules(site: NodeSite) -> None:
         if is_in_a_depot(_file_of(module)):
             if name in site.index.parcels:
                 site.supply(name)
-            for index, folder in enumerate(vars(module).get("__path__", ())):
+            for index, folder in enumerate(installed.attributes_of(module).get("__path__", ())):
                 module.__path__[index] = site.folder + folder.partition(SITE)[2]
 
 

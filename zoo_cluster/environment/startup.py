@@ -7,8 +7,10 @@ finders, and a new interpreter, such as a task's child, gets its own.
 import os
 import sys
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from ..node.depot import RECORD, Depot
+from ..node.ray import worker
 from ..node.ray.import_hook import after_import
 from . import added_files, own_code, virtualenvs
 from .libraries import LibraryFinder, NodeSite
@@ -28,5 +30,14 @@ def enter_node(node_dir: str, *, in_our_virtualenv: bool = False) -> None:
         libraries.install()
         with suppress(OSError):  # the first import tries again, and can raise
             libraries.site()
+        worker.outdated_checks.append(partial(_outdated_module, libraries))
     if depot.record.follows_code:
         own_code.OwnCodeFinder(depot, libraries).install()
+
+
+def _outdated_module(libraries: LibraryFinder, env_vars: dict[str, str]) -> str | None:
+    with suppress(OSError):  # the worker tries again, and can raise
+        if program := own_code.program_in(env_vars):
+            libraries.site().renewed(own_code.occasion_of(program))
+        return libraries.site().replaced_in(NodeSite.latest(libraries.depot), sys.modules)
+    return None

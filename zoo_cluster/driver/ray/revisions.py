@@ -47,6 +47,25 @@ def mark_submissions(mark: Callable[[], str | None], undo: ExitStack) -> None:
     undo.enter_context(replaced(ActorClass, "_remote", create_marked))
 
 
+def mark_deployments(mark: Callable[[], str], undo: ExitStack) -> None:
+    """Serve's replicas are made by its controller, which belongs to an earlier revision, or to another program."""
+
+    def patch(build_app: ModuleType) -> None:
+        if not patches.MARK_DEPLOYMENTS.available():
+            return
+        set_default = build_app._set_default_runtime_env
+
+        def set_default_and_mark(*arguments: Any, **keywords: Any) -> Any:
+            deployment = set_default(*arguments, **keywords)
+            options = deployment.ray_actor_options or {}
+            runtime_env = _with_variable(options.get("runtime_env"), mark())
+            return deployment.options(ray_actor_options={**options, "runtime_env": runtime_env})
+
+        undo.enter_context(replaced(build_app, "_set_default_runtime_env", set_default_and_mark))
+
+    after_import("ray.serve._private.build_app", patch, undo)
+
+
 @lru_cache(256)
 def _marked(serialized_info: str | None, value: str) -> str:
     info = json.loads(serialized_info or "{}")

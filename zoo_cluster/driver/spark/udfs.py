@@ -25,7 +25,8 @@ def guard_against_ray(undo: ExitStack) -> None:
 
         def dumps_guarded(serializer: Any, value: Any) -> Any:
             pickled = dumps(serializer, value)
-            if not _NAME_OF_RAY.search(pickled):
+            is_code = callable(value[0] if type(value) is tuple and value else value)  # rows pass here too
+            if not is_code or not _NAME_OF_RAY.search(pickled):
                 return pickled
             return dumps(serializer, CallOnLoad(bundle.as_text("node.ray.unconnected", "load"), pickled))
 

@@ -450,6 +450,12 @@ JOB_METADATA = Patch(
     needs=("ray._raylet:InnerGcsClient.get_all_job_info", "ray._raylet:CoreWorker.get_current_job_id"),
     without="tasks cannot import the program's own modules: pass them as a working_dir",
 )
+MARK_DEPLOYMENTS = Patch(
+    reason="A replica of Serve would get the modules and libraries that Serve's controller was started with.",
+    needs=("ray.serve._private.build_app:_set_default_runtime_env",),
+    without="call serve.shutdown() before you deploy reloaded code, or another client's",
+    changes=("build_app._set_default_runtime_env",),
+)
 VIRTUALENVS = Patch(
     reason="Ray's virtualenv for `pip` needs the library virtualenv, and lacks what comes from the driver.",
     needs=("ray._private.runtime_env.virtualenv_utils:create_or_get_virtualenv",),

@@ -109,11 +109,11 @@ def enter(context: dict[str, Any]) -> str | None:
     return None
 
 
-def say_once(obstacle: str) -> None:
+def say_once(reason: str) -> None:
     """Writes to the raylet's output, which Ray shows on the driver. A file in the node's folder remembers that."""
-    name = f"said-{hashlib.sha256(os.fsencode(obstacle)).hexdigest()[:16]}"
+    name = f"said-{hashlib.sha256(os.fsencode(reason)).hexdigest()[:16]}"
     with suppress(OSError), open(os.path.join(os.environ[MARKER], name), "x"):
-        print(f"zoo_cluster: some workers start slowly, because their runtime_env {obstacle}.", file=sys.stderr)
+        print(f"zoo_cluster: some workers start slowly, because {reason}.", file=sys.stderr)
 
 
 def _working_folder(command_prefix: list[str]) -> str | None:

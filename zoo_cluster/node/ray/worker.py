@@ -44,6 +44,8 @@ READINESS_TASK = "zoo_cluster_ready"
 THREADS_VARIABLE = "OMP_NUM_THREADS"
 
 
+# Each takes a worker's env_vars, and says if a library that the fork server has loaded is no longer the driver's.
+outdated_checks: list[Callable[[dict[str, str]], str | None]] = []
 after_fork: list[Callable[[], None]] = []  # what the server of `preload` leaves each worker to do
 
 
@@ -132,9 +134,8 @@ def _run_worker(argv: list[str]) -> None:
     keep_archive_on_path(context)
     worker_argv = [word for word in argv[1:] if not _is_for_setup(word)]
     sys.path[sys.path.index(ARCHIVE)] = os.path.dirname(worker_argv[0])  # as for a script. PYTHONPATH has ours too
-    obstacle = runtime_env.enter(context) if any(context.values()) else None
-    if obstacle:
-        runtime_env.say_once(obstacle)
+    if reason := _reason_for_new_interpreter(context):
+        runtime_env.say_once(reason)
         context_word = CONTEXT_FLAG + json.dumps(context | {"py_executable": shlex.quote(python)})
         run_script([context_word if word.startswith(CONTEXT_FLAG) else word for word in argv])
         return
@@ -143,6 +144,15 @@ def _run_worker(argv: list[str]) -> None:
         step()
     _defer_arrow()
     run_script(worker_argv)
+
+
+def _reason_for_new_interpreter(context: dict[str, Any]) -> str | None:
+    """If there is none, it has applied the runtime_env."""
+    for check in outdated_checks:
+        if module := check(context.get("env_vars") or {}):
+            return f"the driver has upgraded {module}, which the node had loaded for all workers"
+    obstacle = runtime_env.enter(context) if any(context.values()) else None
+    return f"their runtime_env {obstacle}" if obstacle else None
 
 
 def _runtime_env_context(argv: list[str]) -> dict[str, Any]:
