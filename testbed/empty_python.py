@@ -10,8 +10,8 @@ import importlib.util
 import os
 import shlex
 import shutil
+import subprocess
 import sys
-import venv
 from pathlib import Path
 
 HIDE = """#!/bin/bash
@@ -33,7 +33,8 @@ exec "$@"
 
 def main(folder, host_python=None):
     folder = Path(folder)
-    venv.create(folder / "venv", symlinks=True)
+    base = os.path.realpath(sys.executable)  # Python 3.10 would link the new venv to this one
+    subprocess.run([base, "-m", "venv", "--without-pip", folder / "venv"], check=True)
     hidden = {Path.home(), Path.cwd()} - {Path("/"), Path("/tmp"), Path("/var/tmp")}
     needed = {Path(sys.base_prefix), Path(__file__).resolve().parent}  # the latter has the script for fake GPUs
     if host_python:

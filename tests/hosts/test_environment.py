@@ -93,6 +93,8 @@ def test_empty_executors_get_what_tasks_import_and_nothing_else(sc, start, site,
     extra = wheel(shared, "extra", files={"extra.py": "from unused import VERSION"}, requires=["unused"])
     pip_env = {"pip": [str(extra), str(wheel(shared, "needed", "3.0"))], "env_vars": {"PIP_NO_INDEX": "1"}}
     assert [version_in_a_task(name, runtime_env=pip_env) for name in ("extra", "needed")] == ["1.0", "3.0"]
+    child = ray.remote(lambda: subprocess.getoutput(f"{sys.executable} -c 'import needed; print(needed.VERSION)'"))
+    assert ray.get(child.options(runtime_env=pip_env).remote()) == "3.0"
     ctx.stop()
     assert not [folder for folder in folders if folder.exists()]
     assert baseline.left() == []

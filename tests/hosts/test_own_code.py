@@ -228,6 +228,9 @@ def test_sparks_habits_work_in_ray_tasks(sc, start, project, monkeypatch):
     assert seen == [["early", "late", "early", {"offset": 7}, {"offset": 7}, "red"]] * 2
     assert ctx.token not in ray.get(ray.remote(lambda: str(ray.get_runtime_context().runtime_env)).remote())
     assert sc.parallelize([1]).map(lambda number: number + table.value["offset"]).collect() == [8]
+    table.destroy()
+    with pytest.raises(ClusterError, match="broadcast has been destroyed"):
+        ray.put(table)
     config = tune.RunConfig(storage_path=str(project / "results"), verbose=0)
     results = tune.Tuner(lambda _: {"size": len(Path("lookup.txt").read_text())}, run_config=config).fit()
     assert results[0].metrics["size"] == 5

@@ -171,6 +171,7 @@ def test_add_file_refuses_at_once_what_it_cannot_offer(program, path, error, sai
 def test_an_added_file_is_its_own_path_in_the_driver(project, program):
     added = program.add_file(f"../{project.name}/")
     assert (os.fspath(added), str(added / "helper.py")) == (str(project), f"{project}/helper.py")
+    assert ((added / "helper.py").read_text(), hasattr(added, "read")) == ("N = 1", False)
     assert repr(added / "a") == f"<added file {project}/a>"
 
 

@@ -2,6 +2,8 @@
 
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from ..node.depot import Address, Depot
 from ..node.linux import procs
@@ -36,6 +38,7 @@ class AddedFile(os.PathLike[str]):
 
     `open()`, `os.fspath()` and `str()` give the copy on the caller's node, and fetch it if this is the first use there.
     So pass the object itself to a task. `added / "name"` is a path in an added folder, and travels likewise.
+    It also has the methods of a `Path`, such as `read_text()`.
     """
 
     _found: Found
@@ -57,6 +60,11 @@ class AddedFile(os.PathLike[str]):
 
     def __truediv__(self, name: str | os.PathLike[str]) -> "AddedFile":
         return replace(self, _within=os.path.join(self._within, name))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Path, name):  # libraries look for `read` and the like
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(Path(self), name)
 
     def __repr__(self) -> str:
         return f"<added file {os.path.normpath(os.path.join(self._found.path, self._within))}>"

@@ -67,7 +67,7 @@ def size_refusal(path: str, contents: Contents) -> str | None:
     named = ", ".join(f"{entry.name} ({format_size(entry.size)})" for entry in largest if entry.size)
     return (
         f"{path} is not sent to the nodes, because {excess}. Its largest files are {named}. "
-        "Move data out of the package, and pass it with ctx.add_file()."
+        "Move data out of the package, reload it, and pass the data with ctx.add_file()."
     )
 
 

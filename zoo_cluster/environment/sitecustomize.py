@@ -10,7 +10,8 @@ import os
 import sys
 
 _archive = os.path.dirname(__file__)
-_hidden = importlib.machinery.PathFinder.find_spec(__name__, sys.path[sys.path.index(_archive) + 1 :])
+_later = [entry for entry in sys.path[sys.path.index(_archive) :] if entry != _archive]
+_hidden = importlib.machinery.PathFinder.find_spec(__name__, _later)
 if _hidden and _hidden.loader:
     _hidden.loader.exec_module(importlib.util.module_from_spec(_hidden))
 try:

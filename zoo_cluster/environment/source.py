@@ -214,7 +214,8 @@ class Source:
             return Found(paths[0], procs.host_id())
         contents = own_files.of_module(paths[0])
         found = self._offer_files(paths[0], contents, own_files.size_refusal(paths[0], contents))
-        recently_found[program_id, name] = time.monotonic(), found
+        if found.key:
+            recently_found[program_id, name] = time.monotonic(), found
         return found
 
     def _find_spark_file(self, program_id: str, name: str) -> Found | None:

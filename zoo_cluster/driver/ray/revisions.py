@@ -1,6 +1,7 @@
 """Has Ray pass a program's revision to its tasks and actors, and its broadcasts. See `environment/program.py`."""
 
 import json
+import os
 import pickle
 import sys
 import weakref
@@ -15,6 +16,7 @@ from ...environment.program import Program
 from ...environment.spark_habits import SharedValue
 from ...node.ray import patches
 from ...node.ray.import_hook import after_import
+from ...wire.errors import ClusterError
 from .driver import replaced
 
 _ENV_IN_INFO = "serializedRuntimeEnv"
@@ -83,6 +85,8 @@ def pass_broadcasts(program: Program, undo: ExitStack) -> None:
     shared: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()
 
     def reduce(broadcast: Any) -> tuple[Any, ...]:
+        if not os.path.exists(broadcast._path):
+            raise ClusterError("This broadcast has been destroyed, or its SparkContext has stopped.")
         if broadcast not in shared:
             if broadcast._sc and broadcast._sc._encryption_enabled:  # only the JVM can read that file
                 shared[broadcast] = None, pickle.dumps(broadcast.value)
