@@ -4,6 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -74,6 +75,14 @@ def test_modules_and_packages_come_at_their_first_import_with_only_their_own_fil
 
     names = ["__init__.py", "data", "helper.py", "pack", "table.csv", "tool.py"]
     assert work.on_every_node(ctx, look) == [(1, 3, "1,2", b"1", names)] * 2
+
+    def look_elsewhere():
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "unused.py").write_text("WHOSE = 'the task'")
+            sys.path.insert(0, folder)
+            return __import__("unused").WHOSE
+
+    assert ray.get(ray.remote(look_elsewhere).remote()) == "the task"
     with pytest.raises(ImportError, match=r"limit is 100 MB. Its largest files are huge/model.bin \(95 MiB\)"):
         ray.get(ray.remote(lambda: __import__("huge")).remote())
 

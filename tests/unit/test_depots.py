@@ -154,6 +154,21 @@ def test_what_a_killed_process_has_left_is_not_taken_for_the_parcel(world):
     assert Path(depot.fetch(key, "It"), "data/weights").read_text() == "whole"
 
 
+def test_a_copy_that_is_under_way_does_not_bring_a_removed_depot_back(world, monkeypatch):
+    key = world.offer({"a/weights": bytes(2 * CHUNK_BYTES), "b/config": "{}"})
+    depot = world.depot("one")
+
+    def remove(_size):
+        if os.path.exists(depot.folder):
+            depot.close()
+            NodeDir(depot.node_dir).remove()
+
+    monkeypatch.setattr(depots, "_reporter", lambda _: remove)
+    with pytest.raises(SupplyError):
+        depot.fetch(key, "It")
+    assert not os.path.exists(depot.node_dir)
+
+
 def test_a_node_that_falls_silent_loses_its_turn(world, monkeypatch):
     monkeypatch.setattr(tracker, "_FETCHER_PATIENCE", tracker.Patience(0.1))
     key = world.offer({"weights": "whole"})

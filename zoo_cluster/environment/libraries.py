@@ -143,6 +143,7 @@ class NodeSite:
 
 def _lay_out(plan: Plan, own: list[str], prefix: str) -> None:
     site = Path(prefix, SITE)
+    os.mkdir(prefix)
     site.mkdir(parents=True)
     keys: dict[str, list[str]] = {}
     for library in plan.supplied.values():

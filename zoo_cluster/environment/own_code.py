@@ -7,6 +7,7 @@ A module that this host has as the very same file is imported in place, so the f
 """
 
 import importlib.util
+import itertools
 import json
 import os
 import sys
@@ -51,6 +52,7 @@ class OwnCodeFinder:
     def __init__(self, depot: Depot, libraries: LibraryFinder | None) -> None:
         self._depot = depot
         self._libraries = libraries
+        self._first_path = list(sys.path)
         self._program: ProgramRef | None = None
         self._modules = OwnModules()
         self._namespaces: set[str] = set()
@@ -81,6 +83,8 @@ class OwnCodeFinder:
         from_runtime_env = usual if usual and "/runtime_resources/" in (usual.origin or "") else None
         if from_runtime_env and name.partition(".")[0] not in self._modules.reloaded:
             return None
+        if path is None and not from_runtime_env and self._is_overridden(name):
+            return None
         found = self._ask(name)
         if found is None:
             return None
@@ -88,6 +92,14 @@ class OwnCodeFinder:
             self._namespaces.add(name)
             return None if usual else ModuleSpec(name, None, is_package=True)
         return SpecAtFirstUse(name, partial(self._supply, name, found, from_runtime_env))
+
+    def _is_overridden(self, name: str) -> bool:
+        """Whether a task has put a folder with a module of this name in front, as `torch.hub` does with `utils`."""
+        usual_folders = {*self._first_path, *map(os.path.dirname, self._modules.paths[name])}
+        found = PathFinder.find_spec(
+            name, list(itertools.takewhile(lambda entry: entry not in usual_folders, sys.path))
+        )
+        return bool(found and found.origin)
 
     def _try_to_join(self) -> None:
         self._joining_thread = threading.get_ident()

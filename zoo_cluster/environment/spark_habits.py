@@ -4,7 +4,7 @@ import os
 import pickle
 import re
 from contextlib import ExitStack, suppress
-from functools import lru_cache, wraps
+from functools import cached_property, lru_cache, wraps
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..wire.stream import Done
 from . import added_files, installed, own_code
 from .added_files import AddedFile
 
-KEPT_BROADCASTS = 16  # in one worker
+KEPT_BROADCASTS = 4  # by one worker, for later tasks
 # What Spark and YARN keep for themselves in the folder that has the shipped files.
 _NOT_SHIPPED = re.compile(r"(\.|__).*|std(out|err).*|tmp|container_tokens|(launch|default)_container.*\.sh")
 
@@ -81,9 +81,12 @@ class SharedValue:
         self._file = file
         self._pickled = pickled
 
-    @property
+    @cached_property
     def value(self) -> Any:
         return _load(self._file or self._pickled)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedValue, (self._file, self._pickled)
 
 
 @lru_cache(KEPT_BROADCASTS)

@@ -19,7 +19,8 @@ from ..node.depot import Depot, is_in_a_depot, locked
 from ..node.linux import node_dir, procs
 from ..node.linux.guard import guard
 from ..wire import codec, network
-from ..wire.messages.environment import GetPlan, Keep, Plan
+from ..wire.errors import SupplyError
+from ..wire.messages.environment import GetPlan, Inventory, Keep, Plan
 from ..wire.specs import ClusterSpec, NodeSpec
 from ..wire.stream import Done, Stream
 from . import installed, libraries
@@ -44,9 +45,7 @@ def prepare(archive: bytes, plain_cluster: codec.Plain, is_shared: bool) -> None
     loaded = [name for name, module in list(sys.modules.items()) if not is_in_a_depot(_file_of(module))]
     inventory = libraries.take_inventory(cluster.environment, cluster.ray_version, loaded)
     inventory = replace(inventory, keeps_own=inventory.keeps_own or is_shared)
-    with Stream.connect(cluster.driver_hosts, cluster.source_port, cluster.block_secret) as stream:
-        stream.send(GetPlan("", inventory))
-        plan: Plan = stream.receive(Plan)
+    plan = _ask_for_plan(cluster, inventory)
     if NEEDED & plan.supplied.keys():
         depot = _keepers_depot(archive, cluster)
         _finder = LibraryFinder(depot, lambda: NodeSite(depot, NodeSite.make(depot, plan, libraries.own_folders())))
@@ -58,6 +57,20 @@ def prepare(archive: bytes, plain_cluster: codec.Plain, is_shared: bool) -> None
 def describe(archive: bytes, environment: str, ray_version: str) -> tuple[str, codec.Plain]:
     """For `zoo-cluster doctor`: gives the executor's id, and the inventory that a node there would take."""
     return executor.whereabouts().executor, codec.to_plain(libraries.take_inventory(environment, ray_version))
+
+
+def _ask_for_plan(cluster: ClusterSpec, inventory: Inventory) -> Plan:
+    try:
+        with Stream.connect(cluster.driver_hosts, cluster.source_port, cluster.block_secret) as stream:
+            stream.send(GetPlan("", inventory))
+            plan: Plan = stream.receive(Plan)
+            return plan
+    except ConnectionError as error:
+        if "pyarrow" in inventory.top_level:  # another application's executor may reach the nodes, and not the driver
+            return Plan("")
+        raise SupplyError(
+            f"{network.host_name()} lacks PyArrow, and the cluster has stopped or its driver is out of reach: {error}"
+        ) from None
 
 
 def _file_of(module: Any) -> str:
@@ -114,6 +127,7 @@ def main(archive: bytes, plain_cluster: codec.Plain, plain_node: codec.Plain) ->
             pass
         with suppress(OSError):
             stream.send(Done())
+        depot.close()
         folder.remove()  # the guard may have been killed
 
     # The guard has the stream too, so the source hears of our end only once the folder is gone.

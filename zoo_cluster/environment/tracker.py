@@ -6,6 +6,9 @@ be linked, and a node also waits for one that is still fetching.
 
 A node that falls silent loses its turn, and a holder that does not deliver is dropped. If none is left, the source
 sends the parcel again.
+
+Spark's broadcast would need a task slot on the node's executor, which may have none free, and Spark Connect has no
+broadcast. Ray's object store is not there before Ray is, and would take the tasks' memory.
 """
 
 import threading

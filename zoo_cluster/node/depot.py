@@ -83,6 +83,11 @@ class Depot:
         """Lets other depots copy from this one, for as long as this process lives."""
         StreamServer(listener, self.record.source.secret, self._answer, "zoo_cluster-depot").start()
 
+    def close(self) -> None:
+        """Makes every write fail. It is for a depot whose users are not ended before it is removed."""
+        folder = os.path.realpath(self.folder)
+        os.rename(folder, f"{folder}-closed")
+
     def connect(self, address: Address | None = None) -> Stream:
         """Calls the controller's source, or the one at this address."""
         source = self.record.source

@@ -15,7 +15,7 @@ import mmap
 import os
 import stat
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ..wire.codec import ProtocolError
@@ -128,7 +128,7 @@ def receive(stream: Stream, folder: str, on_progress: Callable[[int], None]) -> 
     stream.read_into(listing)
     entries = [Entry(*fields) for fields in json.loads(listing)]
     digest = hashlib.sha256(listing)
-    writer = _write_files(os.path.join(folder, FILES), entries)
+    writer = _write_files(_make_empty(folder), entries)
     next(writer)
     received = 0
     try:
@@ -168,21 +168,33 @@ def _write_files(root: str, entries: list[Entry]) -> Generator[None, memoryview,
 
 def _making_folders(root: str, entries: list[Entry]) -> Iterator[tuple[Entry, str]]:
     """Yields each file with its path below `root`, and makes all else. Links come last, so nothing follows one."""
-    os.makedirs(root, 0o700, exist_ok=True)
-    made = set()
+    made = {root}
     for entry in sorted(entries, key=lambda entry: bool(entry.target)):
         if os.path.isabs(entry.name) or os.pardir in entry.name.split("/"):
             raise ProtocolError(f"{entry.name} is outside its parcel")
         path = f"{root}/{entry.name}"
-        folder = path if stat.S_ISDIR(entry.mode) else path.rpartition("/")[0]
-        if folder not in made:
-            os.makedirs(folder, 0o700, exist_ok=True)
-            made.add(folder)
+        _make_folder(path if stat.S_ISDIR(entry.mode) else path.rpartition("/")[0], made)
         if entry.target:
             if not os.path.lexists(path):
                 os.symlink(entry.target, path)
         elif not stat.S_ISDIR(entry.mode):
             yield entry, path
+
+
+def _make_folder(path: str, made: set[str]) -> None:
+    """Unlike `makedirs` it stops at the root, so it cannot bring back a depot that is being removed."""
+    if path not in made:
+        _make_folder(path.rpartition("/")[0], made)
+        with suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+        made.add(path)
+
+
+def _make_empty(folder: str) -> str:
+    """Returns the place for the files."""
+    os.mkdir(folder, 0o700)
+    os.mkdir(os.path.join(folder, FILES), 0o700)
+    return os.path.join(folder, FILES)
 
 
 # On one disk.
@@ -226,7 +238,7 @@ def _merge(source: str, target: str) -> None:
 
 def clone(folder: str, new_folder: str) -> None:
     """Shares a parcel that another depot on this disk has."""
-    link_files(folder, os.path.join(new_folder, FILES))
+    link_files(folder, _make_empty(new_folder))
     for entry in read_entries(folder):
         if entry.size:
             path = f"{new_folder}/{FILES}/{entry.name}"

@@ -6,7 +6,17 @@ from html import escape
 from ..wire.snapshot import NodeStatus, Snapshot
 from ..wire.states import NodeState
 from ..wire.units import format_clock
-from .text import CLIENT_COLUMNS, GROUP_COLUMNS, client_rows, failures, group_rows, node_cells, node_columns, summary
+from .text import (
+    CLIENT_COLUMNS,
+    GROUP_COLUMNS,
+    client_rows,
+    failures,
+    group_rows,
+    libraries,
+    node_cells,
+    node_columns,
+    summary,
+)
 
 MAX_NODES = 200
 MAX_EVENTS = 6
@@ -47,6 +57,7 @@ def card(snapshot: Snapshot, waiting: str = "") -> str:
         *_paragraphs(snapshot, waiting),
         _text_table("groups", GROUP_COLUMNS, group_rows(snapshot)),
         _nodes_table(snapshot.nodes, node_columns(snapshot)),
+        *(f'<p class="dim">{escape(line)}</p>' for line in libraries(snapshot)),
         _text_table("clients", CLIENT_COLUMNS, client_rows(snapshot)),
         _text_table("events", ("TIME", "RECENT EVENTS"), _event_rows(snapshot)),
     ]
