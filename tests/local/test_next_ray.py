@@ -57,7 +57,8 @@ def test_it_starts_the_fast_way_and_names_that_the_driver_misses_cost_only_warni
     assert f"Ray {VERSION} is untested" in output
     assert "failed a trial" not in output
     for name in renamed:
-        assert sum(name in line and " has no " in line for line in output.splitlines()) == 1
+        lost_features = 2 if name == "auto_init_ray" else 1  # the driver's guard, and that of Spark's tasks
+        assert sum(name in line and " has no " in line for line in output.splitlines()) == lost_features
 
 
 def test_a_fast_start_and_a_drivers_patch_that_fail_despite_their_checks_are_left_out(sc, next_ray):

@@ -33,7 +33,8 @@ def test_a_command_runs_in_a_session_of_its_own():
 
 
 def test_it_returns_though_a_child_keeps_the_output_open_and_the_monitor_ends_that():
-    info = as_master(session_execute("sleep 9101 & (setsid sleep 9101 &); echo started"))
+    leave_the_group = "(setsid sh -c 'echo left; exec sleep 9101' &) | read line"  # returns once it has left
+    info = as_master(session_execute(f"sleep 9101 & {leave_the_group}; echo started"))
     assert (info.out, len(info.pids)) == ("started", 1)
     assert info.pids == pids_from_gpid(info.pgid)
     wait_for(lambda: len(sleeps(9101)) == 2)

@@ -239,7 +239,7 @@ REFUSE_IN_SPARK_TASKS = Patch(
         "ray._private.worker:Worker.check_connected",
         "ray._private.worker:global_worker.connected",
     ),
-    without="a Ray call in a Spark task fails without saying why",
+    without="a Ray call in a Spark task may start a local cluster there",
     changes=("auto_init_hook.auto_init_ray", "Worker.check_connected", "CloudPickleSerializer.dumps"),
 )  # likewise
 ON_DRIVER = (

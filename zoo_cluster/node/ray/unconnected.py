@@ -7,7 +7,8 @@ import importlib.machinery
 import importlib.util
 import pickle
 import sys
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Any
 
 MESSAGE = (
     "Spark tasks are not connected to Ray, so a UDF cannot call it. "
@@ -25,19 +26,16 @@ def load(pickled: bytes) -> Any:
     return pickle.loads(pickled)
 
 
-def _refuse(*_: object) -> NoReturn:
-    raise RuntimeError(MESSAGE)
-
-
 def _refuse_without_session() -> None:
     ray: Any = sys.modules["ray"]
 
     def require_session(*_: object) -> None:
         if not ray._private.worker.global_worker.connected:
-            _refuse()
+            raise RuntimeError(MESSAGE)
 
-    ray._private.auto_init_hook.auto_init_ray = require_session
-    ray._private.worker.Worker.check_connected = require_session
+    with suppress(AttributeError):  # the driver has warned of that
+        ray._private.auto_init_hook.auto_init_ray = require_session
+        ray._private.worker.Worker.check_connected = require_session
 
 
 class _Finder:
