@@ -80,7 +80,8 @@ class AttachedCluster(Cluster):
         try:
             if self.session.has_own_node:
                 self._start_node()
-            self._follow()
+            else:
+                self._follow()
             self.session.prepare()
             self.wait.until(lambda progress: True, ATTACH_TIMEOUT_S, "This process was not attached")
             atexit.register(self._at_exit)
@@ -125,14 +126,15 @@ class AttachedCluster(Cluster):
         self._node_id = self.handle.request(api.AddClientNode(socket.gethostname(), self._pid))
         parent = procs.identity(self._pid)
         node = NodeSpec(node_id=self._node_id, cores=0, executor_cores=1, on_driver=True, parent=parent, ip=ip)
-        try:
-            bundle.spawn_agent(bundle.archive(), reached, node, executor.environment(reached.keep_env))
-        except OSError as error:
-            raise StartupError(f"This client's node cannot start: {error}") from None
         # This process cannot open the owner's folder itself, so it finds the storage as a node does.
         variables = environment.Environment()
         self.resources.callback(variables.restore)
         variables.set({name: self.spec.env.get(name) for name in node_environment.NAMES})
+        self._follow()  # before there is an agent, whose failure may be known at once
+        try:
+            bundle.spawn_agent(bundle.archive(), reached, node, executor.environment(reached.keep_env))
+        except OSError as error:
+            raise StartupError(f"This client's node cannot start: {error}") from None
 
     def _after_shutdown(self) -> None:
         if not self.session.is_on_own_thread:  # which leaves a lost raylet
