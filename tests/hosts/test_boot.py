@@ -171,8 +171,11 @@ def test_a_new_application_gets_a_node_on_each_executor_that_is_still_to_come():
 
     apps.stop()
     conf = SparkConf().setAll([*apps.COMMON.items(), ("spark.executor.cores", "1")])
-    with SparkContext(os.environ["LAB_MASTER"], "fresh", conf=conf) as sc, RayContext(sc) as ctx:
-        assert len({node.executor for node in work.members(ctx)}) == ctx.total_cores == 4
+    try:
+        with RayContext(SparkContext(os.environ["LAB_MASTER"], "fresh", conf=conf)) as ctx:
+            assert len({node.executor for node in work.members(ctx)}) == ctx.total_cores == 4
+    finally:
+        apps.stop()  # if this application has started the JVM, later ones would inherit its cores
 
 
 @pytest.mark.slow
