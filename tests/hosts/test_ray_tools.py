@@ -57,7 +57,7 @@ def check_state_api(ctx):
 
     assert work.on_every_node(ctx, count_nodes) == [3, 3]  # the two first calls meet
     wait_for(lambda: any(task.name.endswith("count_nodes") for task in state.list_tasks()))
-    assert len(tools.tool_events(ctx)) == 1
+    assert len(wait_for(lambda: tools.tool_events(ctx))) == 1
 
 
 def check_logs(ctx, actor):
