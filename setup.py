@@ -14,9 +14,9 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["zoo_cluster*"]),
-    package_data={"zoo_cluster": ["py.typed"]},
+    package_data={"zoo_cluster": ["py.typed", "storage/hadoop/*.java"]},
     python_requires=">=3.10",
-    install_requires=["ray>=2.52", "pyspark>=3.5", "psutil", "cloudpickle", "javaproperties>=0.8"],
+    install_requires=["ray>=2.52", "pyspark>=3.5", "psutil", "cloudpickle", "javaproperties>=0.8", "cryptography>=39"],
     extras_require={
         "data": DATA,
         "yarn": YARN,
@@ -35,6 +35,7 @@ setup(
             "nbclient",
             "prometheus_client",
             "polars",
+            "JPype1",
             "scikit-learn",
             "xgboost-cpu",
             "setuptools>=70.1",  # builds a wheel by itself; a new venv may bring an older one

@@ -21,10 +21,10 @@ FEATURES = [f"x{number}" for number in range(20)]
 
 
 class Ours:
-    def __init__(self, spark, folder, preload):
+    def __init__(self, spark, folder, preload, encryption):
         from zoo_cluster import RayContext
 
-        self._ctx = RayContext(spark, storage=folder, preload=preload)
+        self._ctx = RayContext(spark, storage=folder, preload=preload, encryption=encryption)
         self._ctx.init()
         self.storage = self._ctx.storage
         self.to_ray = self._ctx.from_spark
@@ -100,7 +100,7 @@ def one_round(name):
         if name in PEERS:
             cluster = RayOnSpark(spark, shared, rows)
         else:
-            cluster = Ours(spark, shared, PRELOAD if name == "with preload" else [])
+            cluster = Ours(spark, shared, PRELOAD if name == "with preload" else [], name == "encrypted")
         dataset = cluster.to_ray(rows)
         note("start and features")
         scores = train_and_score(cluster, dataset, note)
@@ -136,7 +136,7 @@ def main():
     print_table(["Seconds", *OURS, *PEERS], rows)
 
 
-if sys.argv[1:]:
+if __name__ == "__main__" and sys.argv[1:]:
     print("FIGURES", json.dumps(one_round(sys.argv[1])), flush=True)
-else:
+elif __name__ == "__main__":
     main()

@@ -25,7 +25,7 @@ FORBIDDEN_LIBRARIES = {"controller": ["ray", "pyspark"]}
 CORE_STATE = ["controller.core.fleet", "controller.core.node"]
 CORE_STATE_USERS = ["controller.core"]
 # The only folders that may touch the private parts of Ray and PySpark.
-ADAPTERS = ["driver.ray", "driver.spark", "data.ray", "node.ray", "node.tools"]
+ADAPTERS = ["driver.ray", "driver.spark", "data.ray", "node.ray", "node.tools", "storage.hadoop.driver_jvm"]
 PRIVATE_NAMES = {"_private", "_raylet", "_jvm", "_jsc", "_jrdd", "_jdf", "_gateway"}
 
 

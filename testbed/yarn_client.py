@@ -66,6 +66,14 @@ def container_logs(app_id: str) -> str:
     return "".join(f"==> {path.parent.name}/{path.name} <==\n{path.read_text(errors='replace')}\n" for path in files)
 
 
+def newest_application() -> str:
+    return max(path.name for path in _yarn_dir().glob("nm*/logs/application_*"))
+
+
+def newest_logs() -> str:
+    return container_logs(newest_application())
+
+
 def _yarn_dir() -> Path:
     return Path(os.environ["LAB_YARN_DIR"])
 

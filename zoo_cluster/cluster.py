@@ -78,7 +78,12 @@ class Cluster(ABC):
         self.storage = ClusterStorage(spec.env[node_environment.LOCATION])
         self.forwards = PortForwards(handle, spec.block_secret)
         self.data = DataTransfer(
-            handle, self._find_app, spec.block_secret, settings.start_timeout, self._holds_the_nodes
+            handle,
+            self._find_app,
+            spec.block_secret,
+            settings.start_timeout,
+            self._holds_the_nodes,
+            spec.encrypts_disks,
         )
         self.streaming = Streaming(
             handle,
@@ -268,18 +273,18 @@ class ClusterCalls:
 
     # Reaching a node.
 
-    def forward(self, port: int, rank: int | None = None) -> str:
+    def forward(self, port: int, rank: int | None = None, *, shared: bool = False) -> str:
         """Returns "host:port" on this host's loopback, which leads to `port` on the loopback of the head or of a rank.
 
         The address lasts until the cluster stops or this process detaches. Each new connection goes to the node that
-        has that role or rank then.
+        has that role or rank then. Only this account may use it, unless it is `shared` with all on this host.
         """
         port = check_argument("port", port, parsers.integer(1, parsers.LAST_PORT))
         cluster = self._require_cluster()
         if rank is not None:
             last_rank = cluster.handle.progress().max_nodes - 1
             rank = check_argument("rank", rank, parsers.integer(0, last_rank))
-        return cluster.forwards.open(port, rank)
+        return cluster.forwards.open(port, rank, check_argument("shared", shared, parsers.boolean))
 
     # Moving data.
 
@@ -292,8 +297,20 @@ class ClusterCalls:
         cluster = self._require_started()
         return cluster.storage.open(nodes_are_up=cluster.session.is_usable and driver.is_connected())
 
+    def filesystem(self, uri: str) -> tuple[Any, str]:
+        """Returns a PyArrow file system and the path for a URI, with Spark's connectors and credentials.
+
+        Both can be passed to a task. Where this process has a classic Spark session, they also work after `stop()`.
+        """
+        self._require_started()
+        if not isinstance(uri, str) or ":/" not in uri:
+            raise ConfigError(f"filesystem needs a URI such as hdfs:///data, not {uri!r}.")
+        from .storage import uris  # it needs PyArrow
+
+        return uris.open_uri(uri)
+
     def add_file(self, path: str | os.PathLike[str]) -> AddedFile:
-        """Offer a file or a folder of any size to the nodes. Each copies it at its first use, once for all its workers.
+        """Offer a file or a folder of any size, here or at a URI. A node copies it at first use, for all its workers.
 
         Pass the result to a task, an actor or `map_batches`, and use it there as a path.
         """

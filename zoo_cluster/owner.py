@@ -17,18 +17,17 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import field, replace
 from typing import Any, ClassVar
 
 from .cluster import Cluster, listen_for
 from .controller.event_log import make_run_folder
 from .driver import discovery, exit_hooks
-from .driver.cluster_spec import DropInOptions, build_cluster_spec, check_driver, driver_share
+from .driver.cluster_spec import DropInOptions, build_cluster_spec, check_driver, driver_share, make_authority
 from .driver.config import ConfigWatcher, SettingsSources
 from .driver.controller_process import ControllerProcess
 from .driver.discovery import LOOPBACK, ClusterRecord
-from .driver.forwarder import Forwarder, Target
 from .driver.hooks import DriverHooks
 from .driver.launchers.base import Launcher
 from .driver.launchers.connect import ConnectLauncher
@@ -43,12 +42,14 @@ from .driver.startup import StartDisplay, Startup, run_a_task_on_every_node, say
 from .node import bundle
 from .node.linux import procs
 from .storage import grants, location, node_environment
+from .storage.hadoop import driver_jvm
 from .storage.lookup import ClusterStorage
 from .view.status import Status
 from .wire import RELEASE, acceptor, network
 from .wire import settings as model
 from .wire.errors import ClusterError, StartupError
 from .wire.events import EventKind
+from .wire.forwarder import Forwarder, Target
 from .wire.immutable import immutable
 from .wire.messages import client as api
 from .wire.messages.owner import ControllerOrders, DriverPython
@@ -87,7 +88,9 @@ class OwnedCluster(Cluster):
         settings = sources.settings
         ray_version = check_driver(app, settings)
         self._driver_share = driver_share(app, arguments.driver_cores, arguments.driver_gpus)
-        spec = build_cluster_spec(settings, app, ray_version, environment.choose_token(settings.env), arguments.drop_in)
+        self._authority = make_authority(settings, app)
+        token = environment.choose_token(settings.env)
+        spec = build_cluster_spec(settings, app, ray_version, token, arguments.drop_in, self._authority)
         self.log_folder = make_run_folder(settings.log_dir, spec.cluster_id) if settings.log_dir else None
         self.app = app
         self.arguments = arguments
@@ -99,7 +102,7 @@ class OwnedCluster(Cluster):
         with ExitStack() as on_failure:
             self._sockets = _open_sockets(spec, settings, on_failure)
             dashboard_port = on_failure.enter_context(listen_for(spec, list(LOOPBACK)))
-            spec = _with_ports(spec, settings, self._sockets)
+            spec = _with_ports(spec, settings, app, self._sockets)
             app.supply_tasks_from(spec)
             self._launcher = self._make_launcher(spec, app.driver_ip(settings.driver_host))
             self.status_url = _page_url(self._sockets.get("page"), self._page_token)
@@ -188,6 +191,9 @@ class OwnedCluster(Cluster):
     def _launch(self) -> Startup:
         self.startup = Startup(self.handle, self.session, self.settings.start_timeout)
         self.session.start()
+        if isinstance(self.app, SparkApp):
+            sharing = driver_jvm.share(self.app.context, self.spec.block_secret, self.spec.port_range)
+            self.resources.enter_context(closing(sharing)).start()
         self.handle.start(self._orders(), self._sockets)
         # This process keeps the controller's port. Should the controller be killed, the agents then wait, as for one
         # that is suspended, until this process has left Ray: Ray may end a driver whose raylet goes first.
@@ -216,6 +222,8 @@ class OwnedCluster(Cluster):
             driver_is_in_cluster=self.app.driver_is_in_cluster,
             page_token=self._page_token,
             python=DriverPython(self.program.search.library_folders, sys.base_prefix),
+            hadoop=self.app.hadoop(),
+            authority=self._authority,
         )
 
     def _make_launcher(self, spec: ClusterSpec, driver_ip: str) -> Launcher:
@@ -266,6 +274,10 @@ class OwnedCluster(Cluster):
         return next((node for node in self.handle.request(api.ListNodes()) if node.is_head), None)
 
     def _find_dashboard(self) -> Target | None:
+        if self.spec.is_encrypted:
+            nodes = self.handle.request(api.ListNodes())
+            own = next((node.ray for node in nodes if node.executor is None and not node.is_client), None)
+            return (LOOPBACK[0], own.api_port) if own and own.api_port else None
         head = self._find_head()
         if head and head.agent and head.ray and head.ray.dashboard_port:
             return head.agent.ip, head.ray.dashboard_port
@@ -377,11 +389,15 @@ def _page_url(page: socket.socket | None, token: str) -> str | None:
     return f"http://{network.join(host, port)}/?token={token}"
 
 
-def _with_ports(spec: ClusterSpec, settings: Settings, sockets: dict[str, socket.socket]) -> ClusterSpec:
+def _with_ports(
+    spec: ClusterSpec, settings: Settings, app: Application, sockets: dict[str, socket.socket]
+) -> ClusterSpec:
     """Tells the nodes where the controller, the file server and the source are."""
     files_port = sockets["files"].getsockname()[1]
-    files = Endpoint(spec.driver_hosts, files_port, spec.block_secret, os.getcwd(), spec.port_range)
-    storage_variables = node_environment.variables(location.resolve(settings.storage), files)
+    files = Endpoint(
+        spec.driver_hosts, files_port, spec.block_secret, os.getcwd(), spec.port_range, app.driver_is_in_cluster
+    )
+    storage_variables = node_environment.variables(location.resolve(settings.storage or app.default_storage()), files)
     ports = {"driver_port": sockets["port"].getsockname()[1], "source_port": sockets["source"].getsockname()[1]}
     return replace(spec, env=spec.env | storage_variables, **ports)
 

@@ -1,5 +1,6 @@
 """Forwarded ports, with real sockets: a client, the driver's forwarder, a node's tunnel, and a server behind it."""
 
+import os
 import random
 import socket
 import struct
@@ -10,6 +11,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 from support import wait_for
+from support.encryption import ENCRYPTED
 
 from zoo_cluster.driver.forwarder import PortForwards
 from zoo_cluster.node.block_store import BlockServer
@@ -38,22 +40,23 @@ class EagerServer(Server):
 class Rig:
     """Stands in for the controller, and ends all that a test opens."""
 
-    def __init__(self, opened, folder):
+    def __init__(self, opened, folder, secret):
+        self.secret = secret
         self._opened = opened
         self._folder = folder
         self.nodes = []
         self.warnings = []
-        self.forwards = opened.enter_context(closing(PortForwards(self, SECRET)))
+        self.forwards = opened.enter_context(closing(PortForwards(self, secret)))
 
     def request(self, request):
         if isinstance(request, api.ListNodes):
             return self.nodes
         return self.warnings.append(request.message)
 
-    def start_node(self, rank=0, secret=SECRET):
+    def start_node(self, rank=0, secret=None):
         listener = socket.create_server(("127.0.0.1", 0), backlog=network.LISTEN_BACKLOG)
         ray = RayInfo("", "", "", block_store_address=network.join(*listener.getsockname()))
-        self._opened.enter_context(closing(BlockServer(listener, self._folder, secret))).start()
+        self._opened.enter_context(closing(BlockServer(listener, self._folder, secret or self.secret))).start()
         node = NodeView("id", "host", "executor", NodeState.RUNNING, rank=rank, is_head=rank == 0, ray=ray)
         self.nodes = [other for other in self.nodes if other.rank != rank] + [node]
         return node
@@ -69,10 +72,10 @@ class Rig:
         return self._opened.enter_context(socket.create_connection(address, timeout=30))
 
 
-@pytest.fixture
-def rig(tmp_path):
+@pytest.fixture(params=[SECRET, ENCRYPTED], ids=["plain", "encrypted"])
+def rig(tmp_path, request):
     with ExitStack() as opened:
-        rig = Rig(opened, str(tmp_path))
+        rig = Rig(opened, str(tmp_path), request.param)
         rig.start_node()
         yield rig
 
@@ -188,7 +191,7 @@ def test_a_failure_is_explained_once(rig):
 
 def test_a_node_lets_nobody_through_without_its_secret(rig):
     reached = []
-    rig.start_node(secret="another cluster's secret")
+    rig.start_node(secret=f"another {rig.secret}")
     assert read_all(rig.connect(rig.serve(reached.append))) == b""
     assert "does not know this cluster's secret" in rig.warnings[0]
     assert not reached
@@ -206,3 +209,23 @@ def test_closing_ends_the_port_its_connections_and_its_threads(rig):
         socket.create_connection(address)
     with pytest.raises(ClusterError, match="has stopped"):
         rig.forwards.open(port, None)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can call as another account")
+def test_another_account_is_admitted_only_if_the_port_is_shared(rig):
+    def is_admitted(shared):
+        address = network.split(rig.forwards.open(port, None, shared))
+        os.seteuid(65534)
+        try:
+            link = socket.socket()  # the kernel notes who has made it
+        finally:
+            os.seteuid(0)
+        with link:
+            link.connect(address)
+            return is_echoed(link)
+
+    port = rig.serve(echo)
+    assert not is_admitted(shared=False)
+    assert "forward(shared=True)" in rig.warnings[-1]
+    assert is_admitted(shared=True)
+    assert is_echoed(rig.connect(port))

@@ -27,6 +27,7 @@ ALL = [*NAMED.values(), *patches.PUBLIC_WRAPPERS, *patches.FAST_START]
 NEED_A_SESSION = (patches.READ_MEMBERSHIP, patches.LIVING_OBJECTS)
 # Assignments that change no behaviour of Ray's, or of what it runs on.
 NO_PATCHES = {
+    *("context.check_hostname", "context.minimum_version", "context.num_tickets"),  # of our own SSLContext
     *("sys.argv", "sys.executable", "start.epilog", "lexer.quotes", "lexer.commenters", "lexer.whitespace_split"),
     *("_this_thread.in_signal_handler", "_searching.is_on", "cls.* in immutable", "unknown._name_", "unknown._value_"),
     *("wrapper.__name__", "wrapper.__qualname__", "cls.__doc__", "module.__doc__"),

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pyarrow as pa
 import pytest
 from support import ROOT
+from support.encryption import ENCRYPTED
 
 from zoo_cluster import ClusterError
 from zoo_cluster.data.streaming.task import _Lane
@@ -28,8 +29,10 @@ SECRET = "secret"
 TIMEOUT_S = 20
 
 
-@pytest.fixture
-def serve(opened):
+@pytest.fixture(params=[SECRET, ENCRYPTED], ids=["plain", "encrypted"])
+def serve(opened, request, monkeypatch):
+    monkeypatch.setitem(globals(), "SECRET", request.param)
+
     def serve(handle):
         listener = socket.create_server((LOOPBACK, 0), backlog=network.LISTEN_BACKLOG)
         server = opened(StreamServer(listener, SECRET, handle, "stream-server"))
@@ -113,6 +116,7 @@ def test_patience_decides_about_a_silent_process(serve):
             stream.receive(Done)
 
 
+@pytest.mark.parametrize("serve", [SECRET], indirect=True)
 def test_strangers_cost_no_thread_whatever_they_send_and_only_so_many_descriptors(serve, opened, monkeypatch):
     monkeypatch.setattr(stream_module, "MAX_STRANGERS", 100)
     port = serve(echo)
@@ -127,6 +131,7 @@ def test_strangers_cost_no_thread_whatever_they_send_and_only_so_many_descriptor
     assert all(stranger.recv(1) == b"" for stranger in strangers[:200])
 
 
+@pytest.mark.parametrize("serve", [SECRET], indirect=True)
 def test_a_caller_without_the_secret_reaches_no_handler(serve):
     reached = []
     port = serve(reached.append)

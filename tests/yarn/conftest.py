@@ -23,7 +23,7 @@ def environment(tmp_path_factory):
 
 
 @pytest.fixture
-def submit(environment, tmp_path):
+def submit(request, tmp_path):
     """Starts spark-submit with the YARN template. `job` is a script, or the text of one."""
     from support.drivers import Program
 
@@ -34,7 +34,9 @@ def submit(environment, tmp_path):
         (tmp_path / "spark.conf").write_text(defaults + (ROOT / "conf/yarn.conf").read_text())
         if "spark__pyspark__python" not in conf:
             conf["spark__pyspark__python"] = "./env/bin/python"
-            options += ("--archives", f"{environment}#env")
+            options += ("--archives", f"{request.getfixturevalue('environment')}#env")
+        if mode == "cluster" and conf["spark__pyspark__python"] == sys.executable:
+            conf["spark__yarn__appMasterEnv__PYTHONPATH"] = ROOT / "tests"
         conf |= {"spark__pyspark__driver__python": sys.executable} if mode == "client" else {}
         options += tuple(
             word for name, value in conf.items() for word in ("--conf", f"{name.replace('__', '.')}={value}")

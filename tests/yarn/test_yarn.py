@@ -31,10 +31,6 @@ DYNAMIC = {
 }
 
 
-def newest_application():
-    return max(path.name for path in Path(os.environ["LAB_YARN_DIR"]).glob("nm*/logs/application_*"))
-
-
 @pytest.mark.parametrize(
     ("mode", "conf"),
     [
@@ -48,13 +44,12 @@ def newest_application():
 def test_spark_submit_runs_the_bootstrap_script_in_a_shipped_environment(submit, baseline, mode, conf):
     with submit(ROOT / "conf/bootstrap.py", mode=mode, **conf) as program:
         status = program.wait(300)
-        output = program.output + yarn_client.container_logs(newest_application())
+        output = program.output + yarn_client.newest_logs()
     assert status == 0, output[-5000:]
     assert re.findall(r"Hello from rank (\d)", output) == ["0", "1"]
     baseline.await_nothing_left(30)
 
 
-@pytest.mark.yarn_smoke
 def test_containers_with_only_python_get_libraries_own_code_and_files(submit, tmp_path, baseline):
     (tmp_path / "helper.py").write_text("def double(rows): return {'id': rows['id'] * int(open('factor.txt').read())}")
     (tmp_path / "factor.txt").write_text("2")
@@ -84,11 +79,13 @@ from zoo_cluster import RayContext
 with RayContext(SparkContext()) as ctx:
     with pytest.raises(PermissionError, match="deleted with the Spark application"):
         ray.data.range(1).write_parquet("out")
+    with pytest.raises(Exception, match="set `storage`"):
+        ctx.storage
 with RayContext(SparkContext.getOrCreate(), storage={str(tmp_path / "lasting")!r}) as ctx:
     ctx.storage.filesystem.open_output_stream("kept").close()
 """
     with submit(job, mode="cluster", spark__pyspark__driver__python=sys.executable) as program:
-        assert program.wait(300) == 0, yarn_client.container_logs(newest_application())[-5000:]
+        assert program.wait(300) == 0, yarn_client.newest_logs()[-5000:]
     assert os.listdir(tmp_path / "lasting") == ["kept"]
 
 

@@ -16,6 +16,7 @@ from ..driver import discovery, node_check
 from ..driver.connection_file import locate
 from ..driver.discovery import ClusterRecord
 from ..driver.handle import DEFAULT_TIMEOUT_S, ClusterHandle
+from ..node import credentials
 from ..node.linux import node_dir
 from ..node.ray import options as ray_options
 from ..view.status import Status
@@ -289,7 +290,19 @@ def env(options: Namespace) -> None:
         snapshot = handle.request(api.GetStatus())
         if snapshot.address is None:
             raise ClusterError(f"The cluster is {snapshot.state}, and has no head now.")
-        token = (from_file or handle.request(api.GetClientSpec())).token
-    variables = ray_options.caller_environment(snapshot.address, os.environ) | ray_options.auth_environment(token)
+        cluster = from_file or handle.request(api.GetClientSpec())
+        nodes = handle.request(api.ListNodes())
+    api_port = None
+    variables = ray_options.auth_environment(cluster.token)
+    if cluster.is_encrypted:
+        own = next((node for node in nodes if node.executor is None and not node.is_client), None)
+        if from_file or not (own and own.ray and own.agent and own.agent.node_dir):
+            raise ClusterError(
+                "The cluster encrypts, so Ray's own commands work only on the driver's host and account, "
+                "and in a process that has called attach() or in its children."
+            )
+        api_port = own.ray.api_port
+        variables |= credentials.tls_variables(own.agent.node_dir)
+    variables = ray_options.caller_environment(snapshot.address, os.environ, api_port) | variables
     for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")

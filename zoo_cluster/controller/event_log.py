@@ -97,7 +97,9 @@ class EventLog:
 
     def __init__(self, folder: LogFolder | None, secrets: Iterable[str | None]) -> None:
         self._folder = folder
-        self._secrets = [secret for secret in secrets if secret and len(secret) >= MIN_SECRET_LENGTH]
+        # By line, because a secret may carry a key, and its line ends may be escaped where it is printed.
+        lines = [line for secret in secrets if secret for line in secret.splitlines()]
+        self._secrets = [line for line in lines if len(line) >= MIN_SECRET_LENGTH]
         self._events: deque[Event] = deque(maxlen=MAX_KEPT_EVENTS)
         self._folder_error_is_recorded = False
         self.count = 0

@@ -26,7 +26,9 @@ from ..wire.messages.agent import (
     AgentHello,
     AgentLeaving,
     AgentReport,
+    Certificate,
     FromAgent,
+    HadoopTokens,
     Heartbeat,
     LogTail,
     SetDesiredState,
@@ -110,8 +112,10 @@ class _PendingCall:
 class AgentLinks:
     """Keeps the newest link of each agent. Every call gets a reply: its agent's, or one that says why there is none."""
 
-    def __init__(self, core: Core, node_logs: LogSink) -> None:
+    def __init__(self, core: Core, node_logs: LogSink, certify: Callable[[str], Certificate] | None = None) -> None:
         self._core = core
+        self._certify = certify  # for an address
+        self._tokens: HadoopTokens | None = None
         self._node_logs = node_logs
         self._links: dict[str, _AgentLink] = {}
         self._call_ids = itertools.count()
@@ -137,6 +141,15 @@ class AgentLinks:
         self._links[node.id] = link
         connection.on_message = partial(self._on_message, link)
         connection.on_close = partial(self._on_close, link)
+        if self._certify:
+            connection.send(self._certify(hello.info.ip))
+        if self._tokens:
+            connection.send(self._tokens)
+
+    def share_tokens(self, tokens: str) -> None:
+        self._tokens = HadoopTokens(tokens)
+        for link in self._links.values():
+            link.connection.send(self._tokens)
 
     def send(self, node_id: str, message: SetDesiredState | StopAgent) -> None:
         if link := self._links.get(node_id):

@@ -2,8 +2,8 @@
 
 They have a process of their own because they must go on while the user's code holds the GIL, sits in a debugger or
 handles a signal. It is a new interpreter and no fork, which would copy the user's memory and the locks of their
-threads. It needs only the standard library, so it starts in a fraction of a second, while the owner asks Spark for its
-executors.
+threads. Without encryption it needs only the standard library, so it starts in a fraction of a second, while the owner
+asks Spark for its executors.
 
 The owner opens every socket and passes it down. So a port that is taken is an error in the owner's call, and nodes can
 be told the ports before this process is up. The sockets, by use:
@@ -29,6 +29,7 @@ from typing import NoReturn
 
 from ..node.linux import host
 from ..storage import node_environment
+from ..storage.hadoop.service import HadoopService
 from ..storage.service import StorageService
 from ..wire import codec, settings
 from ..wire.messages.owner import ControllerOrders
@@ -68,9 +69,10 @@ def _start_servers(
         servers.enter_context(sockets["name"])
     if "files" in sockets:
         location = cluster.env[node_environment.LOCATION]
-        files = StorageService(
-            location, orders.driver_is_in_cluster, sockets["files"], sockets["grants"], cluster.block_secret
-        )
+        hadoop = HadoopService(orders.hadoop, cluster.block_secret, service.share_tokens)
+        servers.enter_context(closing(hadoop)).start()
+        ports = sockets["files"], sockets["grants"]
+        files = StorageService(location, orders.driver_is_in_cluster, *ports, cluster.block_secret, hadoop.access)
         servers.enter_context(closing(files)).start()
     if "source" in sockets:
         servers.enter_context(closing(service.open_source(sockets["source"]))).start()

@@ -10,6 +10,7 @@ Ray's GCS are made by an agent. Spark, the user's hooks and their log handlers a
 
 import queue
 import socket
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from ..wire.connection import Connection
 from ..wire.event_loop import EventLoop
 from ..wire.events import EventKind
 from ..wire.messages import owner as messages
-from ..wire.messages.agent import AgentHello
+from ..wire.messages.agent import AgentHello, Certificate
 from ..wire.messages.client import ClusterEnded
 from ..wire.messages.task import TaskOffer
 from ..wire.settings import Settings
@@ -49,7 +50,7 @@ OWNER_HAS_DIED = "The cluster's driver has died."
 
 
 class ControllerService:
-    """Owns the core and all links. Other threads and signal handlers may call `snapshot_for_thread` and `stop_soon`."""
+    """Owns the core and all links. Other threads and signal handlers may call the methods that post to it."""
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class ControllerService:
         self._node_logs = node_logs = NodeLogCache(folder, events.redact)
 
         self._tasks = TaskLinks(core.observe)
-        self._agents = agents = AgentLinks(core, node_logs)
+        self._agents = agents = AgentLinks(core, node_logs, _certifier(orders))
         self._probes = Probes(loop, core.observe)
         self._subscribers = subscribers = Subscribers()
         self._requests = RequestHandler(cluster, core, status, events, node_logs, agents, subscribers)
@@ -134,6 +135,9 @@ class ControllerService:
             return get_within(snapshots, SNAPSHOT_TIMEOUT_S)
         except queue.Empty:
             raise TimeoutError("the controller is busy, or has ended") from None
+
+    def share_tokens(self, tokens: str) -> None:
+        self._loop.post(partial(self._agents.share_tokens, tokens))
 
     def stop_soon(self, reason: str) -> None:
         self._loop.post(partial(self._core.command.stop, reason))
@@ -259,3 +263,13 @@ class ControllerService:
             if text != self._last_error:
                 self._last_error = text
                 self._events.record(EventKind.ERROR, f"the controller met an error, and goes on: {text}")
+
+
+def _certifier(orders: messages.ControllerOrders) -> Callable[[str], Certificate] | None:
+    key = orders.authority
+    if key is None:
+        return None
+    sys.path.extend(orders.python.library_folders)  # for `cryptography`
+    from . import authority
+
+    return lambda ip: authority.issue(key, [ip])

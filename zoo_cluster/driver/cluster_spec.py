@@ -10,6 +10,7 @@ from typing import Any
 from ..controller.core import sizing
 from ..node import memory, versions
 from ..node.ray import options
+from ..wire import tls
 from ..wire.errors import ConfigError
 from ..wire.immutable import immutable
 from ..wire.settings import DEFINITIONS, Settings
@@ -38,6 +39,7 @@ def build_cluster_spec(
     ray_version: str,
     token: str | None,
     extras: DropInOptions = NO_EXTRAS,
+    authority: str | None = None,
 ) -> ClusterSpec:
     """Returns all but the driver's port, which is chosen by this spec."""
     keep_env = []
@@ -46,9 +48,9 @@ def build_cluster_spec(
     same_names = {each.name: getattr(settings, each.name) for each in fields(ClusterSpec) if each.name in DEFINITIONS}
     driver_hosts = app.driver_hosts(settings.driver_host)
     return replace(
-        ClusterSpec(secrets.token_hex(4), driver_hosts, driver_port=0, secret=secrets.token_hex(32), **same_names),
+        ClusterSpec(secrets.token_hex(4), driver_hosts, driver_port=0, secret=_new_secret(authority), **same_names),
         address_setting="driver_host" if settings.driver_host else app.address_setting,
-        block_secret=secrets.token_hex(32),
+        block_secret=_new_secret(authority),
         token=token,
         ray_version=ray_version,
         env=dict(settings.env),
@@ -68,7 +70,31 @@ def build_cluster_spec(
         pre_hook=_pack_hook("pre_hook", settings.pre_hook),
         health_check=_pack_hook("health_check", settings.health_check),
         max_pause_s=parse_time(app.conf.get("spark.network.timeout", ClusterSpec.max_pause_s)),
+        has_hadoop_tokens=app.hadoop().secure_root is not None,
+        encrypts_disks=spark_conf.encrypts_disks(app.conf),
+        spills=_is_on(settings.spilling, auto=not spark_conf.encrypts_disks(app.conf)),
     )
+
+
+def make_authority(settings: Settings, app: Application) -> str | None:
+    """Returns the certificate authority of a cluster that is to encrypt."""
+    if not _is_on(settings.encryption, auto=spark_conf.encrypts_traffic(app.conf)):
+        return None
+    from ..controller import authority  # `cryptography` is slow to import
+
+    return authority.create()
+
+
+def _new_secret(key: str | None) -> str:
+    if key is None:
+        return secrets.token_hex(32)
+    from ..controller import authority
+
+    return tls.with_identity(secrets.token_hex(32), authority.issue_identity(key))
+
+
+def _is_on(switch: str, auto: bool) -> bool:
+    return auto if switch == "auto" else switch == "on"
 
 
 def _named_ports(settings: Settings, extras: DropInOptions) -> list[tuple[int, int]]:

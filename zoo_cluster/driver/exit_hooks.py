@@ -93,14 +93,14 @@ def _on_main_thread() -> bool:
 
 
 @contextmanager
-def keeping_sigterm() -> Iterator[None]:
-    """Undoes what native code does to SIGTERM. Unlike `signal.signal`, this works on any thread."""
+def keeping_handler(number: int) -> Iterator[None]:
+    """Undoes what native code does to a signal's handler. Unlike `signal.signal`, this works on any thread."""
     libc = ctypes.CDLL(None)
-    python_handler = signal.getsignal(signal.SIGTERM)
+    python_handler = signal.getsignal(number)
     native_action = ctypes.create_string_buffer(_SIGACTION_BYTES)
-    libc.sigaction(signal.SIGTERM, None, native_action)
+    libc.sigaction(number, None, native_action)
     try:
         yield
     finally:
-        if signal.getsignal(signal.SIGTERM) is python_handler:
-            libc.sigaction(signal.SIGTERM, native_action, None)
+        if signal.getsignal(number) is python_handler:
+            libc.sigaction(number, native_action, None)

@@ -1,113 +1,20 @@
-"""Ports on a client's loopback that lead into the cluster: to Ray's dashboard, and those of `forward()`.
+"""The ports of `forward()`, in the user's process. Each reaches a node's loopback through a tunnel.
 
-They run in the user's process. Their callers prove nothing, and in some protocols the server speaks first. So the far
-end is connected at once, by one of a few threads, and from then on the pair is relayed without any. Each connection
-asks anew where to go, so a port keeps working when its node is replaced.
-
-`forward()` reaches a node's loopback through a tunnel, which enters by the port of the node's block store.
+A tunnel enters by the port of the node's block store.
 """
 
-import os
 import socket
 import threading
-import weakref
-from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 
 from ..node.block_store import BlockStore
 from ..wire import network
-from ..wire.acceptor import hang_up
 from ..wire.calls import Requester
 from ..wire.errors import ClusterError
 from ..wire.events import EventKind
+from ..wire.forwarder import Forwarder, Target
 from ..wire.messages import client as api
-from ..wire.threaded_server import Server
 from ..wire.views import NodeView
-
-CONNECT_TIMEOUT_S = 10
-MAX_CONNECTING = 16  # threads; it also keeps a crowd here from looking like one of strangers to the node
-LOOPBACK = "127.0.0.1"
-Target = tuple[str, int]
-
-
-def _connect_directly(target: Target) -> socket.socket:
-    return socket.create_connection(target, CONNECT_TIMEOUT_S)
-
-
-class Forwarder(Server):
-    """Joins each caller to what `find_target` names at that moment. None, or an OSError, turns the caller away.
-
-    A connection lasts for as long as its two ends want, however many others there are.
-    """
-
-    def __init__(
-        self,
-        find_target: Callable[[], Target | None],
-        connect: Callable[[Target], socket.socket] = _connect_directly,
-        listener: socket.socket | None = None,
-    ) -> None:
-        if listener is None:
-            listener = socket.create_server((LOOPBACK, 0), backlog=network.LISTEN_BACKLOG)
-        super().__init__(listener, "zoo_cluster-forwarder")
-        self._find_target = find_target
-        self._connect = connect
-        self._far_ends: weakref.WeakKeyDictionary[socket.socket, Target] = weakref.WeakKeyDictionary()
-        self._callers: deque[socket.socket] = deque()  # who wait for their far end
-        self._connecting = 0  # threads
-        self._lock = threading.Lock()  # for those three
-
-    @property
-    def address(self) -> str:
-        return network.join(LOOPBACK, self.port)
-
-    @property
-    def url(self) -> str:
-        """JupyterHub's proxy serves a notebook server's loopback ports under its own prefix."""
-        prefix = os.environ.get("JUPYTERHUB_SERVICE_PREFIX")
-        if prefix:
-            return f"{prefix.rstrip('/')}/proxy/{self.port}/"
-        return f"http://{self.address}/"
-
-    def disconnect(self, target: Target) -> None:
-        """Ends the connections to a target that is gone. A host that went silent would never end them itself."""
-        with self._lock:
-            for far, far_target in list(self._far_ends.items()):
-                if far_target == target:
-                    hang_up(far)
-
-    def _greet(self, connection: socket.socket) -> None:
-        self.trust(connection)  # callers here have nothing to prove, and so none is ended to make room
-        with self._lock, suppress(RuntimeError):  # no thread is left, so this caller waits for the next one's
-            self._callers.append(connection)
-            if self._connecting < MAX_CONNECTING:
-                threading.Thread(target=self._connect_callers, name=self._name, daemon=True).start()
-                self._connecting += 1
-
-    def _connect_callers(self) -> None:
-        while near := self._next_caller():
-            far = self._open_far_end()
-            if far is None:
-                self._drop(near)
-            else:
-                self.relay(near, far)
-
-    def _next_caller(self) -> socket.socket | None:
-        """None tells the thread to end."""
-        with self._lock:
-            if self._callers:
-                return self._callers.popleft()
-            self._connecting -= 1
-            return None
-
-    def _open_far_end(self) -> socket.socket | None:
-        with suppress(OSError, ClusterError):
-            if not self._is_closed and (target := self._find_target()):
-                far = self._connect(target)
-                with self._lock:
-                    self._far_ends[far] = target
-                return far
-        return None
 
 
 class PortForwards:
@@ -116,20 +23,20 @@ class PortForwards:
     def __init__(self, cluster: Requester, secret: str) -> None:
         self._cluster = cluster
         self._secret = secret
-        self._forwards: dict[tuple[int, int | None], _PortForward] = {}
+        self._forwards: dict[tuple[int, int | None, bool], _PortForward] = {}
         self._lock = threading.RLock()  # a signal handler may stop the cluster during `open`
         self._is_closed = False
 
-    def open(self, port: int, rank: int | None) -> str:
+    def open(self, port: int, rank: int | None, shared: bool = False) -> str:
         """Returns the address on the driver. A `rank` of None stands for the head."""
         with self._lock:
             if self._is_closed:
                 raise ClusterError("The cluster has stopped, so no port can be forwarded.")
-            if (port, rank) not in self._forwards:
-                forward = _PortForward(self._cluster, self._secret, port, rank)
-                self._forwards[port, rank] = forward
+            if (port, rank, shared) not in self._forwards:
+                forward = _PortForward(self._cluster, self._secret, port, rank, shared)
+                self._forwards[port, rank, shared] = forward
                 forward.forwarder.start()
-            return self._forwards[port, rank].forwarder.address
+            return self._forwards[port, rank, shared].forwarder.address
 
     def node_ended(self, node: NodeView) -> None:
         target = _tunnel_server_of(node)
@@ -148,13 +55,15 @@ class PortForwards:
 class _PortForward:
     """Tunnels each connection to the node that has the rank at that moment."""
 
-    def __init__(self, cluster: Requester, secret: str, port: int, rank: int | None) -> None:
+    def __init__(self, cluster: Requester, secret: str, port: int, rank: int | None, shared: bool) -> None:
         self._cluster = cluster
         self._secret = secret
         self._port = port
         self._rank = rank
         self._last_failure: str | None = None
-        self.forwarder = Forwarder(self._find_tunnel_server, self._connect)
+        self.forwarder = Forwarder(
+            self._find_tunnel_server, self._connect, on_stranger=None if shared else self._refuse
+        )
 
     def _find_tunnel_server(self) -> Target | None:
         for node in self._cluster.request(api.ListNodes()):
@@ -172,6 +81,9 @@ class _PortForward:
             raise
         self._last_failure = None
         return connection
+
+    def _refuse(self) -> None:
+        self._report_failure("its caller is not known to be of this account. To admit all, use forward(shared=True)")
 
     def _report_failure(self, cause: str) -> None:
         """The caller sees only that its connection ends. One that keeps trying makes one event."""

@@ -12,9 +12,9 @@ from typing import Any
 
 from ..environment import added_files, own_code
 from ..environment.program import Program
-from ..node import lost_hosts
+from ..node import credentials, lost_hosts
 from ..node.depot import Depot
-from ..node.ray import copied_variables, log_stream, options, patches, worker
+from ..node.ray import copied_variables, full_store, log_api, log_stream, options, patches, worker
 from ..storage import program as storage_program
 from ..wire.errors import ClusterError
 from ..wire.messages.environment import ProgramRef
@@ -58,6 +58,10 @@ class RayDriver:
         session_gates.guard(before_call)
         self._gates.install(self._patches)
         self._patches.callback(driver.explain_deaths(self._recent_explanation))
+        if self._cluster.is_encrypted:
+            log_api.follow_variable(self._patches)
+        if not self._cluster.spills:
+            self._patches.callback(full_store.explain())
         storage_program.join(self._cluster.env, self._patches)
         self._program.watch_imports(self._patches)
         if self._cluster.environment != "executor":
@@ -101,6 +105,7 @@ class RayDriver:
             self._gates.close(reason)
             return True
 
+        self._use_credentials_of(os.path.dirname(raylet.temp_dir))
         trial.run(raylet, is_obsolete)
         self._job_revision = self._program.begin_job()
         metadata = {own_code.VARIABLE: own_code.describe(self._job_revision)}
@@ -113,7 +118,7 @@ class RayDriver:
 
     def advertise(self, raylet: RayletAddress) -> None:
         """Lets a plain ray.init() and Ray's tools find the cluster, here and in child processes."""
-        self._environment.set(options.caller_environment(raylet.gcs_address, os.environ))
+        self._environment.set(options.caller_environment(raylet.gcs_address, os.environ, raylet.api_port))
 
     def await_last_prints(self, request_flush: Callable[[str], int | None]) -> None:
         """Returns when what the workers have printed so far has been printed here."""
@@ -132,6 +137,13 @@ class RayDriver:
         """For a while, adds this to Ray's errors about dead workers."""
         self._explanation = explanation
         self._explained_at = time.monotonic()
+
+    def _use_credentials_of(self, node_dir: str) -> None:
+        if self._cluster.has_hadoop_tokens and credentials.TOKEN_VARIABLE in os.environ:  # YARN's, which grows old
+            self._environment.set({credentials.TOKEN_VARIABLE: credentials.token_file(node_dir)})
+        if self._cluster.is_encrypted:
+            self._environment.set(credentials.tls_variables(node_dir))
+            environment.reread()
 
     def _mark_of_revision(self) -> str | None:
         current = self._program.current()

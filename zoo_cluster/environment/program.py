@@ -26,7 +26,7 @@ from ..wire.messages.client import Copying
 from ..wire.messages.environment import AddFile, Found, OwnModules, ProgramRef, Publish
 from ..wire.specs import ClusterSpec
 from ..wire.stream import Done
-from . import installed, source
+from . import added_files, installed, source
 from .added_files import AddedFile
 from .own_modules import OwnModuleSearch, Paths
 
@@ -86,7 +86,7 @@ class Program:
         if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
             raise ConfigError(f"add_file needs the path of a file or a folder, not {path!r}.")
         if "://" in os.fspath(path):
-            raise ConfigError(f"add_file needs a path on this host, and {os.fspath(path)} is a URI. Download it first.")
+            return AddedFile(added_files.find_at_uri(os.fspath(path)))
         absolute = os.path.abspath(os.path.expanduser(path))
         if not os.path.basename(absolute):
             raise ConfigError("add_file cannot take the whole disk. Name a folder on it.")

@@ -8,6 +8,7 @@ Each block has two copies, placed so that the loss of one node, executor or host
 The store's port also lets in the tunnels of `forward()`, so that those take no further port of `port_range`.
 """
 
+import ipaddress
 import mmap
 import os
 import re
@@ -138,8 +139,8 @@ class BlockServer:
             case DropBlocks(prefix):
                 self._drop(prefix)
                 stream.send(Done())
-            case OpenTunnel(port):
-                with _connect_to_loopback(port) as local:
+            case OpenTunnel(port, ip):
+                with _connect_to_loopback(port, ip) as local:
                     stream.send(Done())
                     self._server.relay(stream.into_socket(), local.dup())
             case _:
@@ -171,10 +172,10 @@ def _store(path: str | None, chunks: Iterable[memoryview]) -> None:
         raise OSError(explain(path or os.devnull, error)) from error
 
 
-def _connect_to_loopback(port: int) -> socket.socket:
+def _connect_to_loopback(port: int, ip: str | None) -> socket.socket:
     """A tunnel leads nowhere else, so the secret opens no other host of the executors' network."""
     errors = []
-    for address in LOOPBACK_ADDRESSES:
+    for address in [ip] if ip and ipaddress.ip_address(ip).is_loopback else LOOPBACK_ADDRESSES:
         try:
             return socket.create_connection((address, port), CONNECT_TIMEOUT_S)
         except OSError as error:
@@ -221,10 +222,10 @@ class BlockStore:
             durations_s.append(time.perf_counter() - started_at)
         return len(data) / min(durations_s) / 1e6
 
-    def open_tunnel(self, port: int) -> socket.socket:
+    def open_tunnel(self, port: int, ip: str | None = None) -> socket.socket:
         """Returns a connection to that port on the node's loopback."""
         with self._connect(_TUNNEL_PATIENCE) as stream:
-            stream.send(OpenTunnel(port))
+            stream.send(OpenTunnel(port, ip))
             stream.receive(Done)
             return stream.into_socket()
 

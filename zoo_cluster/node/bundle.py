@@ -37,6 +37,7 @@ _UNCHECKED_PYC_HEADER = importlib.util.MAGIC_NUMBER + b"\1\0\0\0" + bytes(8)
 SHIPPED = (
     "node",
     "wire",
+    "data.frames.sealing",
     "data.frames.tasks",
     "data.ray.datasets",
     "data.ray.parquet",
@@ -58,12 +59,15 @@ SHIPPED = (
     "storage.filesystem",
     "storage.folder",
     "storage.grants",
+    "storage.hadoop",
+    "storage.handler",
     "storage.location",
     "storage.lookup",
     "storage.node_environment",
     "storage.plain_paths",
     "storage.program",
     "storage.remote",
+    "storage.uris",
     "storage.worker_preload",
     "storage.writing",
     "view",  # a Status can be passed to a task

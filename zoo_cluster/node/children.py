@@ -37,6 +37,7 @@ def node_environment(cluster: ClusterSpec, node: NodeSpec) -> dict[str, str]:
     env.setdefault("RAY_NODE_TYPE_NAME", "driver" if node.on_driver else node.group)  # `ray status` counts by it
     if not node.on_driver:
         env |= ray_options.group_environment(node, env)
+        env[executor.EXECUTOR_PID] = str(node.parent[0])
     if node.gpus is not None:
         env["CUDA_VISIBLE_DEVICES"] = executor.visible_devices(node.gpus)
     env |= ray_options.NO_USAGE_REPORT  # an image or a shell may have turned it on for some other Ray

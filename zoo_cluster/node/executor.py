@@ -24,6 +24,7 @@ DROPPED_VARIABLES = frozenset(
 # Under Kubernetes' statefulset and deployment allocators, an executor asks the driver for its id after it has started.
 _UNASSIGNED_ID = "EXECID"
 SPARK_FILES = "ZOO_CLUSTER_SPARK_FILES"  # the folder of `SparkFiles`, for the node's workers
+EXECUTOR_PID = "ZOO_CLUSTER_EXECUTOR"  # likewise; a node that is not on an executor lacks it
 _PRINT_PATH = "import os,sys;sys.stdout.buffer.write(os.fsencode('\\0'.join(['',*sys.path,''])))"
 
 

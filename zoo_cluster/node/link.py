@@ -17,7 +17,15 @@ from ..wire import codec, network
 from ..wire.calls import Call
 from ..wire.channel import Channel
 from ..wire.event_loop import EventLoop
-from ..wire.messages.agent import Acknowledge, AgentHello, SetDesiredState, StopAgent, ToAgent
+from ..wire.messages.agent import (
+    Acknowledge,
+    AgentHello,
+    Certificate,
+    HadoopTokens,
+    SetDesiredState,
+    StopAgent,
+    ToAgent,
+)
 from ..wire.specs import ClusterSpec
 
 DOUBT_AFTER_S = 2.2  # keep-alive probes go out every second
@@ -28,7 +36,7 @@ MIN_ATTEMPT_INTERVAL_S = 0.02
 RETRY_DELAY_S = 0.5
 MAX_UNACKNOWLEDGED_BYTES = 48 * 2**10  # fits the driver's receive buffer, so that its kernel goes on answering
 
-Instruction = SetDesiredState | StopAgent | Call
+Instruction = SetDesiredState | StopAgent | Certificate | HadoopTokens | Call
 
 
 @dataclass

@@ -70,6 +70,7 @@ class _RayStart:
     runner: RunnerHandle | None = None
     options: ray_options.Options = field(default_factory=dict)
     block_store_port: int = 0
+    api_port: int | None = None
     metrics_ports: list[int] = field(default_factory=list)
     api_server: tuple[int, int] | None = None  # pid and start time of the last one that was started on demand
     daemons: dict[int, str] = field(default_factory=dict)  # by pid, once the raylet has registered
@@ -268,6 +269,8 @@ class RayNode:
         start.options = ray_options.for_node(cluster, self._spec, self._budget, path, start.gcs_address, self._ports)
         start.options |= kept_ports
         env = ray_options.start_environment(start.options, self._ports)
+        if cluster.is_encrypted:
+            start.api_port = self._ports.take()
         if cluster.dashboard:
             start.metrics_ports = ray_options.metrics_ports(start.options, env)
         with self._ports.listen(self._spec.ip) as block_listener:
@@ -287,6 +290,7 @@ class RayNode:
             agent_pid=os.getpid(),
             memory_limit=memory.limit_of(cluster, self._spec, self._budget.total, in_cgroup=in_cgroup),
             store_gcs=cluster.gcs_restart and start.gcs_address is None,
+            api_port=start.api_port,
         )
         start.runner.send(job)
 
@@ -381,6 +385,7 @@ class RayNode:
             dashboard_port=start.options.get("dashboard-port"),
             metrics_addresses=[network.join(self._spec.ip, port) for port in start.metrics_ports],
             client_port=start.options.get("ray-client-server-port"),
+            api_port=start.api_port,
             fast_start=started.fast_start,
             object_store=self._budget.object_store,
             gcs_is_stored=started.gcs_is_stored,

@@ -42,7 +42,13 @@ def check(cluster: ClusterSpec, node: NodeSpec, node_dir: NodeDir) -> memory.Bud
 
 
 def memory_budget(cluster: ClusterSpec, node: NodeSpec) -> memory.Budget:
-    return memory.budget(cluster, node, _measure_host())
+    budget = memory.budget(cluster, node, _measure_host())
+    if budget.store_is_on_disk and not cluster.spills:
+        raise StartupError(
+            "its /dev/shm is too small for Ray's object store, and with spilling off that may not be a file on disk. "
+            "Enlarge /dev/shm, or set spilling to on."
+        )
+    return budget
 
 
 def _measure_host() -> memory.Host:

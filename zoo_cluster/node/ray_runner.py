@@ -52,6 +52,7 @@ from .ray.gcs import Gcs
 from .ray.gcs_store import GcsProcess
 from .ray.options import Options
 from .runner_link import RunnerLink
+from .tools.api_tunnel import ApiTunnel
 from .tools.ports import ToolPorts
 from .tools.tool import Surroundings
 
@@ -93,6 +94,7 @@ class RayRunner:
         self._agent = agent
         self._ray_node_id = ""
         self._daemons: dict[int, str] = {}  # by pid
+        self._api_tunnel: ApiTunnel | None = None
         self._gcs_is_stored = False
         self._gcs_process: GcsProcess | None = None  # of a head with a store, once it has started
 
@@ -100,7 +102,7 @@ class RayRunner:
         self._report_step("Ray imported")
         procs.become_subreaper()  # `ray start` exits, and leaves its daemons to us
         os.environ.update(self._job.env)
-        os.environ.update(ray_options.caller_environment(self._gcs_address, os.environ))
+        os.environ.update(ray_options.caller_environment(self._gcs_address, os.environ, self._job.api_port))
         worker.reread_environment()
         options = self._job.options
         ray_options.forget_address(options["temp-dir"])
@@ -120,6 +122,10 @@ class RayRunner:
         if not self._job.dashboard:
             self._offer_tools(raylet_flags, raylet_has_agent=not is_fast)
         self._serve_blocks(block_listener)
+        if self._job.api_port:
+            self._api_tunnel = ApiTunnel(self._gcs_address, self._job.block_secret, self._job.api_port)
+            if "head" in options:
+                self._api_tunnel.announce(block_listener.getsockname()[:2], options["dashboard-port"])
         if self._job.is_trial:
             fast_start.run_trial(self._job.options, self._gcs_address, self._ray_node_id)
         if self._gcs_is_stored:

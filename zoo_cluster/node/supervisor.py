@@ -22,6 +22,8 @@ from ..wire.messages.agent import (
     AgentHello,
     AgentLeaving,
     AgentRequest,
+    Certificate,
+    HadoopTokens,
     LogChunk,
     ReadLogs,
     Reporter,
@@ -30,7 +32,7 @@ from ..wire.messages.agent import (
 )
 from ..wire.reports import AgentInfo, NodeReport
 from ..wire.specs import ClusterSpec, DesiredState, NodeSpec
-from . import lost_hosts, preflight, session_folder
+from . import credentials, lost_hosts, preflight, session_folder
 from .children import ForkServer, node_environment
 from .depot import Depot
 from .disk import Disk
@@ -136,7 +138,10 @@ class Supervisor:
         listener = network.Ports(cluster.port_range, cluster.named_ports).listen(spec.ip)
         port = listener.getsockname()[1]
         Depot.create(node_dir, cluster, spec, port).serve(listener)
-        server = ForkServer(node_dir, self._archive, node_environment(cluster, spec), spec.cores)
+        if cluster.has_hadoop_tokens:
+            credentials.store_first_tokens(node_dir.path)
+        env = node_environment(cluster, spec) | credentials.variables(cluster, node_dir.path)
+        server = ForkServer(node_dir, self._archive, env, spec.cores)
         server.ensure_running()
         self._info = replace(
             self._info,
@@ -171,6 +176,9 @@ class Supervisor:
                 self._set_desired_state(message.desired)
             case StopAgent():
                 self._end("the driver stopped it")
+            case Certificate() | HadoopTokens():
+                if self._node_dir:  # a start of Ray waits for the same thread, so it finds the files
+                    self._disk.files.call(partial(credentials.store, self._node_dir.path, message), lambda _: None)
             case Call():
                 self._on_call(message)
             case _:

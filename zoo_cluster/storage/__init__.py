@@ -4,5 +4,7 @@
 `grants`), and gives Ray a PyArrow file system for it (`filesystem`). On a node, that uses the path directly if the node
 proves to share it (`disks`), and otherwise calls its server (`remote`). Either way a `Folder` does the work.
 
+A URI goes to `uris`, which chooses between PyArrow's own file systems and Spark's connectors (`hadoop/`).
+
 A task can name paths too, and then serves them. So all but `service` is shipped to the nodes.
 """

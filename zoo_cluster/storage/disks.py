@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from ..wire.immutable import immutable
 from ..wire.messages.storage import Stamp
 
+DEFAULT_FOLDER = "~/ray_results"  # of the storage, as in Ray
 NETWORK_TYPES = ("nfs", "fuse", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "gfs2", "9p", "virtiofs")
 CONTAINER_TYPES = ("overlay", "fuse-overlayfs", "fuse.fuse-overlayfs", "tmpfs")
 POD_VOLUME = "kubernetes.io~empty-dir"
@@ -105,6 +106,9 @@ def ends_with_application(path: str, in_cluster: bool) -> bool:
         application_dirs = filter(None, os.environ.get("LOCAL_DIRS", "").split(","))
         if any(is_within(path, folder) for folder in application_dirs):
             return True
+        # YARN gives every container one HOME, on whichever host that has landed.
+        if in_cluster and is_within(path, os.path.expanduser(DEFAULT_FOLDER)) and not is_on_network(path):
+            return True
     if not in_cluster:
         return False
     mount = mount_of(path)
@@ -115,6 +119,6 @@ def ends_with_application(path: str, in_cluster: bool) -> bool:
 def refusal_of_doomed(path: str) -> PermissionError:
     reason = (
         "This folder is deleted with the Spark application, so what is written there would be lost. "
-        "Write to a URI such as s3://... or hdfs://..., or to a mounted volume"
+        "Write to a URI such as s3://... or hdfs://..., or to a mounted volume. For checkpoints, set `storage` to one"
     )
     return PermissionError(errno.EACCES, reason, path)

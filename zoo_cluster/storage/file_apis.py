@@ -36,6 +36,9 @@ def install(resolver_module: str) -> None:
         "ray.train.v2._internal.execution.storage": _wrap_storage_context,
         "ray.train.v2.api.data_parallel_trainer": _wrap_fit,
         "ray.tune.tuner": _wrap_restore,
+        "ray.tune.analysis.experiment_analysis": _wrap_analysis,
+        "ray.air.result": _wrap_results,
+        "ray.train.v2.api.result": _wrap_results,
     }
     for name, hook in hooks.items():
         after_import(name, functools.partial(hook, _Lazy(resolver_module)), ExitStack())
@@ -73,6 +76,18 @@ def _resolve(resolve: Callable[[Any], tuple[Any, Any]], path: str, filesystem: s
     if given is None or isinstance(given, sys.modules["pyarrow.fs"].LocalFileSystem):
         arguments[path], resolved = resolve(arguments.get(path))
         arguments[filesystem] = resolved or given
+
+
+def _resolve_uri(resolver: Any, path: str, filesystem: str, arguments: Arguments, expands_globs: bool = False) -> None:
+    if arguments.get(filesystem) is None and ":/" in str(arguments.get(path)):
+        arguments[path], arguments[filesystem] = resolver.for_uri(arguments[path], expands_globs)
+
+
+def _resolve_run(resolver: Any, path: str, filesystem: str, arguments: Arguments) -> None:
+    """The default folder may stand for a URI, so that comes second."""
+    if not arguments.get("read_only"):  # as for Result.from_path
+        _resolve(resolver.for_run, path, filesystem, arguments)
+    _resolve_uri(resolver, path, filesystem, arguments)
 
 
 def _for_each_subclass(base: Any, wrap: Callable[[Any], None]) -> None:
@@ -122,8 +137,13 @@ def _guard_unresolved_writes(resolver: Any, sink_class: Any) -> None:
 def _wrap_data_class(resolver: Any, writable: bool, data_class: Any) -> None:
     parameters = inspect.signature(data_class.__init__).parameters
     path = next((name for name in PATH_PARAMETERS if name in parameters), None)
+
+    def edit(arguments: Arguments) -> None:
+        assert path
+        _resolve(lambda named: resolver.for_data(named, writable), path, "filesystem", arguments)
+        _resolve_uri(resolver, path, "filesystem", arguments, expands_globs=not writable and path == "paths")
+
     if path and "filesystem" in parameters:
-        edit = functools.partial(_resolve, lambda named: resolver.for_data(named, writable), path, "filesystem")
         _edit_arguments(data_class, "__init__", edit)
     elif data_class.__name__ == "LanceDatasink":
         _guard_lance_writes(resolver, data_class)
@@ -178,9 +198,7 @@ def _wrap_table_readers(resolver: Any, data: ModuleType) -> None:
 
 def _wrap_data_checkpoints(resolver: Any, module: ModuleType) -> None:
     if patches.has(f"{module.__name__}:CheckpointConfig.__init__(override_filesystem)"):
-        edit = functools.partial(
-            _resolve, lambda path: resolver.for_run(path), "checkpoint_path", "override_filesystem"
-        )
+        edit = functools.partial(_resolve_run, resolver, "checkpoint_path", "override_filesystem")
         _edit_arguments(module.CheckpointConfig, "__init__", edit)
 
 
@@ -190,6 +208,7 @@ def _wrap_checkpoints(resolver: Any, module: ModuleType) -> None:
     def note_own_disk(arguments: Arguments) -> None:
         if str(arguments["path"]).startswith("file:"):
             arguments["self"]._zoo_cluster_on_each_node = True
+        _resolve_uri(resolver, "path", "filesystem", arguments)
 
     def get_state(checkpoint: Any) -> dict[str, Any]:
         state = dict(vars(checkpoint))
@@ -203,11 +222,8 @@ def _wrap_checkpoints(resolver: Any, module: ModuleType) -> None:
 
 
 def _wrap_storage_context(resolver: Any, module: ModuleType) -> None:
-    def edit(arguments: Arguments) -> None:
-        if not arguments.get("read_only"):  # as for Result.from_path
-            _resolve(resolver.for_run, "storage_path", "storage_filesystem", arguments)
-
     if patches.has(f"{module.__name__}:StorageContext.__init__(storage_filesystem)"):
+        edit = functools.partial(_resolve_run, resolver, "storage_path", "storage_filesystem")
         _edit_arguments(module.StorageContext, "__init__", edit)
     else:
         patches.RUN_PATHS.available()
@@ -230,6 +246,20 @@ def _wrap_restore(resolver: Any, module: ModuleType) -> None:
     def edit(arguments: Arguments) -> None:
         if arguments.get("storage_filesystem") is None:
             _make_absolute(resolver, ("path",), arguments)
+        _resolve_uri(resolver, "path", "storage_filesystem", arguments)
 
     for name in ("restore", "can_restore"):
         _edit_arguments(module.Tuner, name, edit)
+
+
+def _wrap_analysis(resolver: Any, module: ModuleType) -> None:
+    if patches.has(f"{module.__name__}:ExperimentAnalysis.__init__(storage_filesystem)"):
+        edit = functools.partial(_resolve_uri, resolver, "experiment_checkpoint_path", "storage_filesystem")
+        _edit_arguments(module.ExperimentAnalysis, "__init__", edit)
+
+
+def _wrap_results(resolver: Any, module: ModuleType) -> None:
+    if patches.has(f"{module.__name__}:Result.from_path(storage_filesystem)"):
+        _edit_arguments(
+            module.Result, "from_path", functools.partial(_resolve_uri, resolver, "path", "storage_filesystem")
+        )

@@ -3,13 +3,14 @@
 - DriverFolderHandler is `ctx.storage`. Its writes are atomic, and stay inside the folder.
 - PlainPathHandler has the plain paths of a call to Ray Data. Where they are shared, its files are PyArrow's own.
 - LocalOrServed has a plain path of Train or Tune. It is a LocalFileSystem, so Ray uses a checkpoint in place.
+- HadoopHandler has a URI that goes through Spark's connector.
 
 Stored runs name this module and its `unpickle` functions, so those must stay where they are.
 A pickle holds no secret. Making one offers its paths to the cluster of the moment, so an old result works on a new one.
 """
 
+import errno
 import functools
-import io
 import os
 import socket
 import sys
@@ -17,47 +18,38 @@ import uuid
 from typing import Any
 
 import pyarrow
-from pyarrow.fs import FileInfo, FileSelector, FileSystemHandler, FileType, LocalFileSystem, PyFileSystem
+from pyarrow.fs import LocalFileSystem, PyFileSystem
 
 from ..wire.errors import ClusterError
 from ..wire.messages.storage import (
-    Copy,
-    CreateDir,
-    DeleteDir,
-    DeleteFile,
-    EmptyDir,
     Endpoint,
-    FileEntry,
-    ListDir,
-    Move,
-    Stat,
 )
 from . import disks, program, writing
 from .folder import Folder
 from .grants import Grants
+from .hadoop.folder import HadoopFolder
+from .handler import FolderHandler
 from .program import Address
-from .remote import RemoteFolder, Route
-from .writing import OutputStream
+from .remote import Route
+from .writing import AnyFolder
 
 PICKLE_VERSION = 2
-READ_AHEAD_BYTES = 2**16
-PATHS_PER_STAT = 500
 FolderId = tuple[str, int, int]  # boot id, device and inode
 
 
-class _Handler(FileSystemHandler):
+class _Handler(FolderHandler):
     """Uses each path directly where this process shares it, and otherwise through its server.
 
     A relative path starts at `root`. The server is the cluster's driver, unless there is an `address`.
     """
 
     def __init__(self, root: str, address: Address | None, writable: bool, key: str) -> None:
-        self._root = root
+        super().__init__(root)
         self._address = address
         self._writable = writable
         self._key = key  # copies of one file system share what is known of its paths
         if not program.is_beside_driver():
-            writing.divert_to(_Handler)
+            writing.divert_to(FolderHandler)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Handler) and (other._key, other._address) == (self._key, self._address)
@@ -74,7 +66,7 @@ class _Handler(FileSystemHandler):
             return None
         return _route_of(tuple(endpoint.hosts), endpoint.port, endpoint.secret, self._key, self._writable)
 
-    def _folder(self, *paths: str) -> Folder | RemoteFolder:
+    def _folder(self, *paths: str) -> AnyFolder:
         route = self._route()
         try:
             if route is None or all(route.is_shared(self._absolute(path), self._writable) for path in paths):
@@ -87,82 +79,9 @@ class _Handler(FileSystemHandler):
             return self._own_disk()
         return route.remote
 
-    def _folder_to_list(self, base_dir: str, recursive: bool) -> Folder | RemoteFolder:
-        return self._folder(base_dir)
-
-    def get_type_name(self) -> str:
-        return "zoo_cluster"
-
-    def normalize_path(self, path: str) -> str:
-        return os.path.normpath(self._absolute(path))
-
-    def get_file_info(self, paths: list[str]) -> list[FileInfo]:
-        absolute_paths = [self._absolute(path) for path in paths]
-        found = {}
-        for start in range(0, len(paths), PATHS_PER_STAT):
-            page = absolute_paths[start : start + PATHS_PER_STAT]
-            for entry in self._folder(*page).run(Stat(page)):
-                found[entry.path] = entry
-        return [_file_info(path, found.get(self._absolute(path))) for path in paths]
-
-    def get_file_info_selector(self, selector: FileSelector) -> list[FileInfo]:
-        base_dir = self._absolute(selector.base_dir)
-        try:
-            entries = self._folder_to_list(base_dir, selector.recursive).run(ListDir(base_dir, selector.recursive))
-        except FileNotFoundError:
-            if selector.allow_not_found:
-                return []
-            raise
-        # Callers cut the base folder off each path, so it must be spelled as they spelled it.
-        return [_file_info(selector.base_dir + entry.path.removeprefix(base_dir), entry) for entry in entries]
-
-    def create_dir(self, path: str, recursive: bool) -> None:
-        self._folder(path).run(CreateDir(self._absolute(path), recursive))
-
-    def delete_dir(self, path: str) -> None:
-        self._folder(path).run(DeleteDir(self._absolute(path)))
-
-    def delete_dir_contents(self, path: str, missing_dir_ok: bool = False) -> None:
-        try:
-            self._folder(path).run(EmptyDir(self._absolute(path)))
-        except FileNotFoundError:
-            if not missing_dir_ok:
-                raise
-
-    def delete_root_dir_contents(self) -> None:
-        self.delete_dir_contents(self._root)
-
-    def delete_file(self, path: str) -> None:
-        self._folder(path).run(DeleteFile(self._absolute(path)))
-
-    def move(self, src: str, dest: str) -> None:
-        self._folder(src, dest).run(Move(self._absolute(src), self._absolute(dest)))
-
-    def copy_file(self, src: str, dest: str) -> None:
-        self._folder(src, dest).run(Copy(self._absolute(src), self._absolute(dest)))
-
-    def open_input_stream(self, path: str) -> pyarrow.NativeFile:
-        return self.open_input_file(path)
-
-    def open_input_file(self, path: str) -> pyarrow.NativeFile:
-        reader = self._folder(path).open_reader(self._absolute(path))
-        return pyarrow.PythonFile(_InputStream(reader, READ_AHEAD_BYTES), mode="r")
-
-    def open_output_stream(self, path: str, metadata: object) -> pyarrow.NativeFile:
-        writer = self._folder(path).open_writer(self._absolute(path), append=False)
-        return pyarrow.PythonFile(OutputStream(path, writer), mode="w")
-
-    def open_append_stream(self, path: str, metadata: object) -> pyarrow.NativeFile:
+    def _folder_to_append(self, path: str) -> AnyFolder:
         route = self._route()  # also where the folder is shared: NFS loses appends that come from two hosts
-        folder = self._own_disk() if route is None else route.remote
-        writer = folder.open_writer(self._absolute(path), append=True)
-        return pyarrow.PythonFile(OutputStream(path, writer), mode="w")
-
-    def upload(self, local_path: str, path: str) -> None:
-        writing.upload(self._folder(path), local_path, self._absolute(path))
-
-    def _absolute(self, path: str) -> str:
-        return os.path.join(self._root, path)
+        return self._own_disk() if route is None else route.remote
 
 
 @functools.lru_cache(maxsize=256)
@@ -217,14 +136,14 @@ class PlainPathHandler(_Handler):
     def normalize_path(self, path: str) -> str:
         return LocalFileSystem().normalize_path(path)
 
-    def _folder(self, *paths: str) -> Folder | RemoteFolder:
+    def _folder(self, *paths: str) -> AnyFolder:
         """A link in a shared folder may lead to a file that only the program has."""
         route = self._route()
         if route and not self._writable and not all(os.path.exists(self._absolute(path)) for path in paths):
             return route.remote
         return super()._folder(*paths)
 
-    def _folder_to_list(self, base_dir: str, recursive: bool) -> Folder | RemoteFolder:
+    def _folder_to_list(self, base_dir: str, recursive: bool) -> AnyFolder:
         folder, route = self._folder(base_dir), self._route()
         if route and isinstance(folder, Folder) and disks.has_broken_link(base_dir, recursive):
             return route.remote
@@ -342,17 +261,34 @@ def _refuse_executors_disk(root: str, drivers_id: FolderId | None) -> None:
         )
 
 
-class _InputStream(io.BufferedReader):
-    def read(self, size: Any = None) -> Any:
-        """Reads into Arrow's pool, which reuses its pages. New bytes for each of Ray's large chunks are much slower."""
-        buffer = pyarrow.allocate_buffer(size, resizable=True)
-        buffer.resize(self.readinto(buffer))
-        return buffer
+class HadoopHandler(FolderHandler):
+    """All files under one root, such as hdfs://name, through Spark's connector."""
+
+    def __init__(self, root: str) -> None:
+        super().__init__("/")
+        self._hadoop_root = root
+        writing.divert_to(FolderHandler)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HadoopHandler) and other._hadoop_root == self._hadoop_root
+
+    def __hash__(self) -> int:
+        return hash(self._hadoop_root)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpickle_hadoop, (PICKLE_VERSION, self._hadoop_root)
+
+    def _folder(self, *paths: str) -> AnyFolder:
+        return HadoopFolder(self._hadoop_root)
+
+    def get_type_name(self) -> str:
+        return self._hadoop_root
+
+    def delete_root_dir_contents(self) -> None:
+        raise PermissionError(errno.EACCES, "A whole file system cannot be emptied", self._hadoop_root)
 
 
-def _file_info(path: str, entry: FileEntry | None) -> FileInfo:
-    if entry is None:
-        return FileInfo(path, FileType.NotFound)
-    if entry.is_dir:
-        return FileInfo(path, FileType.Directory, mtime_ns=entry.mtime_ns)
-    return FileInfo(path, FileType.File, mtime_ns=entry.mtime_ns, size=entry.size)
+def unpickle_hadoop(version: int, root: str) -> HadoopHandler:
+    """Stored runs of Train and Tune name this function, so it must keep its name and its module."""
+    _require_known(version)
+    return HadoopHandler(root)

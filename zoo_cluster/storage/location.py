@@ -1,7 +1,7 @@
 """Turns the setting `storage` into a path and a PyArrow file system, in any process that asks for the storage.
 
-A *location* is a folder on the driver, which is served to the nodes, or a URI, which each process opens by itself with
-its own credentials. So a URI is tried from every node before it is handed out.
+A *location* is a folder on the driver, which is served to the nodes, or a URI, which each process opens by itself
+(`uris.py`). So a URI is tried from every node before it is handed out.
 """
 
 import os
@@ -12,8 +12,9 @@ from contextlib import suppress
 from typing import Any
 
 from ..wire.errors import ConfigError
+from ..wire.parsers import without_query
+from .disks import DEFAULT_FOLDER
 
-DEFAULT_FOLDER = "~/ray_results"
 CHECK_TIMEOUT_S = 60.0
 HOSTS_TO_NAME = 5
 
@@ -61,17 +62,13 @@ def open_storage(location: str) -> Storage:
         from .filesystem import DriverFolderHandler
 
         return Storage(location, pyarrow.fs.PyFileSystem(DriverFolderHandler(location)))
+    from .uris import open_uri
+
     try:
-        filesystem, path = pyarrow.fs.FileSystem.from_uri(location)
-    except (OSError, ValueError, ImportError, NotImplementedError) as error:
-        reason = str(error).replace(location, without_query(location))
-        raise ConfigError(f"storage: PyArrow cannot open {without_query(location)}: {reason}") from None
+        filesystem, path = open_uri(location)
+    except ConfigError as error:
+        raise ConfigError(f"storage: {error}") from None
     return Storage(path, filesystem)
-
-
-def without_query(uri: str) -> str:
-    """For messages, because a query may hold a signature."""
-    return uri.partition("?")[0]
 
 
 class StoreCheck:
@@ -99,7 +96,7 @@ class StoreCheck:
         except OSError as error:
             raise ConfigError(
                 f"storage: the driver cannot write to {without_query(self._uri)}: {error}\n"
-                "Check the URI, and the credentials in the driver's own environment."
+                "Check the URI, and the driver's credentials."
             ) from None
         try:
             failures = self._probe_from(nodes, probe_dir)

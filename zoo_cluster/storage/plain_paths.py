@@ -18,12 +18,15 @@ import pyarrow.fs
 
 from ..node.linux.node_dir import MARKER
 from ..wire.messages.storage import Endpoint, Stat
-from . import disks, location, node_environment, program
+from . import disks, location, program, uris
 from .filesystem import LocalOrServed, PlainPathHandler, open_folder
 from .remote import RemoteFolder
 
 LOCAL_SCHEME = re.compile("^local:(//)?")
 OTHER_SCHEME = re.compile("^(file:|[a-zA-Z][a-zA-Z0-9+.-]*://)")
+
+
+for_uri = uris.for_library
 
 
 def for_data(named: Any, writable: bool) -> tuple[Any, Any]:
@@ -46,11 +49,12 @@ def for_data(named: Any, writable: bool) -> tuple[Any, Any]:
 def for_run(named: Any, writable: bool = True) -> tuple[Any, Any]:
     """Returns the absolute path of a folder for Train or Tune, with its file system. Both are as given for a URI."""
     path = _plain(named)
-    if program.driver() is None or path is None:
+    driver = program.driver()
+    if driver is None or path is None:
         return named, None
-    if _is_task() and path == os.path.expanduser(location.DEFAULT_FOLDER):  # the executor's home is not the user's
-        storage = node_environment.read_location()
-        assert storage is not None
+    is_in_container = _is_task() or driver.is_in_cluster  # whose home is not the user's
+    if is_in_container and path == os.path.expanduser(location.DEFAULT_FOLDER):
+        storage = program.storage_location()
         if location.is_uri(storage):
             return storage, None
         path = storage

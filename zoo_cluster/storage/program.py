@@ -19,6 +19,7 @@ from .remote import StorageServer
 Address = tuple[str, int]
 
 _driver: Endpoint | None = None  # while this process uses a cluster
+_location: str | None = None
 _offered: set[tuple[str, bool]] = set()  # Tune pickles its folder again for every trial
 _own_server: "_OwnServer | None" = None
 _lock = threading.Lock()
@@ -43,8 +44,9 @@ class _OwnServer:
 
 def join(node_variables: Mapping[str, str], undo: ExitStack) -> None:
     """Has Ray's libraries resolve plain paths for the cluster with these variables, until `undo` is closed."""
-    global _driver
+    global _driver, _location
     _driver = node_environment.read_endpoint(node_variables)
+    _location = node_variables.get(node_environment.LOCATION)
     _offered.clear()
     undo.callback(_leave, _driver)
     file_apis.install(f"{__package__}.plain_paths")
@@ -63,6 +65,12 @@ def _leave(joined: Endpoint | None) -> None:
 def driver() -> Endpoint | None:
     """Returns the server of the cluster's driver, or None while this process has no cluster."""
     return _driver or node_environment.read_endpoint()
+
+
+def storage_location() -> str:
+    location = node_environment.read_location() or _location
+    assert location is not None
+    return location
 
 
 def is_beside_driver() -> bool:

@@ -12,7 +12,7 @@ which is left untouched. Each process asks for itself at first use, so nodes tha
 import io
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -23,6 +23,8 @@ from ..wire.messages.storage import (
     Endpoint,
     Entries,
     FileEntry,
+    GetHadoopAccess,
+    HadoopAccess,
     Locate,
     Located,
     Operation,
@@ -44,9 +46,16 @@ _HANDSHAKE_PATIENCE = Patience(120.0)
 class StorageServer(StreamServer):
     """Serves a Folder to those who know the secret. `close` discards the uploads that are under way."""
 
-    def __init__(self, folder: Folder, listener: socket.socket, secret: str) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        listener: socket.socket,
+        secret: str,
+        hadoop_access: Callable[[str], HadoopAccess] | None = None,
+    ) -> None:
         super().__init__(listener, secret, self._answer, "zoo_cluster-storage")
         self._folder = folder
+        self._hadoop_access = hadoop_access
 
     def _answer(self, stream: Stream) -> None:
         match stream.receive(StorageRequest):
@@ -59,6 +68,9 @@ class StorageServer(StreamServer):
                     stream.send(located)
                     stream.receive(Done)
                 stream.send(Done())
+            case GetHadoopAccess(root):
+                assert self._hadoop_access
+                stream.send(self._hadoop_access(root))
             case operation:
                 _send_result(stream, self._folder.run(operation))
 
@@ -132,6 +144,12 @@ class RemoteFolder:
             stream.send(Done())
             stream.receive(Done)  # the probe is gone, so the caller's next listing does not show it
 
+    def hadoop_access(self, root: str) -> HadoopAccess:
+        with self._connect() as stream:
+            stream.send(GetHadoopAccess(root))
+            access: HadoopAccess = stream.receive(HadoopAccess)
+        return access
+
     def _request(self, request: StorageRequest) -> tuple[Stream, list[FileEntry]]:
         with ExitStack() as on_failure:
             stream = on_failure.enter_context(self._connect())
@@ -151,11 +169,10 @@ class RemoteFolder:
         return stream
 
 
-class RemoteReader(io.RawIOBase):
-    """Reads the version of a file that was there when it was opened."""
+class SeekableReader(io.RawIOBase):
+    """A file of a known size, whose subclass fetches ranges of it."""
 
-    def __init__(self, stream: Stream, size: int) -> None:
-        self._stream = stream
+    def __init__(self, size: int) -> None:
         self._size = size
         self._position = 0
 
@@ -177,15 +194,29 @@ class RemoteReader(io.RawIOBase):
         count = min(len(buffer), self._size - self._position)
         if count <= 0:
             return 0
+        self._read_at(self._position, memoryview(buffer).cast("B")[:count])
+        self._position += count
+        return count
+
+    def _read_at(self, offset: int, buffer: memoryview) -> None:
+        raise NotImplementedError
+
+
+class RemoteReader(SeekableReader):
+    """Reads the version of a file that was there when it was opened."""
+
+    def __init__(self, stream: Stream, size: int) -> None:
+        super().__init__(size)
+        self._stream = stream
+
+    def _read_at(self, offset: int, buffer: memoryview) -> None:
         try:
-            self._stream.send(ReadRange(self._position, count))
+            self._stream.send(ReadRange(offset, len(buffer)))
             self._stream.receive(Payload)
-            self._stream.read_into(memoryview(buffer)[:count])
+            self._stream.read_into(buffer)
         except BaseException:
             self._stream.close()  # the next read would get the rest of this one's bytes
             raise
-        self._position += count
-        return count
 
     def close(self) -> None:
         self._stream.close()

@@ -17,12 +17,14 @@ import pyarrow.fs
 from ..node.ray import patches
 from ..wire.messages.storage import CreateDir
 from .folder import Folder, StagedFile
+from .hadoop.folder import HadoopFolder, HadoopWriter
 from .remote import RemoteFolder, RemoteWriter
 
 MIN_COPY_CHUNK_BYTES = 2**20  # the default of pyarrow.fs.copy_files; Ray's chunks are larger
 logger = logging.getLogger("zoo_cluster")
 CHUNK_BYTES = 2**20
 PARALLEL_FILES = 8  # as in PyArrow
+AnyFolder = Folder | RemoteFolder | HadoopFolder
 
 
 class OutputStream:
@@ -34,7 +36,7 @@ class OutputStream:
     While a stream's writes look like that, each waits for the disk, so a full one fails a `write`.
     """
 
-    def __init__(self, path: str, writer: StagedFile | RemoteWriter) -> None:
+    def __init__(self, path: str, writer: StagedFile | RemoteWriter | HadoopWriter) -> None:
         self._path = path
         self._writer = writer
         self._may_be_a_copy = True
@@ -79,7 +81,7 @@ class OutputStream:
             warnings.warn(f"{self._path} was never closed, so it is not stored.", stacklevel=1)
 
 
-def upload(folder: Folder | RemoteFolder, source: str, destination: str) -> None:
+def upload(folder: AnyFolder, source: str, destination: str) -> None:
     """Copies a file, or all that is in a folder. Both paths are absolute."""
     if not os.path.isdir(source):
         _upload_file(folder, source, destination)
@@ -97,7 +99,7 @@ def upload(folder: Folder | RemoteFolder, source: str, destination: str) -> None
             pass  # this raises the first error
 
 
-def _upload_file(folder: Folder | RemoteFolder, source: str, destination: str) -> None:
+def _upload_file(folder: AnyFolder, source: str, destination: str) -> None:
     buffer = memoryview(bytearray(CHUNK_BYTES))
     with open(source, "rb", buffering=0) as file:
         writer = folder.open_writer(destination, append=False)

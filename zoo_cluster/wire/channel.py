@@ -6,7 +6,7 @@ Each side proves that it knows the secret over both sides' nonces, and the secre
 
 The callee proves itself first, so a caller tells nothing to a stranger who has taken the port. Then come frames: a
 length, a MAC over the frame's number and body, and the body, which is JSON. Each direction has a key of its own. So a
-frame cannot be replayed, reordered or reflected. It is not encrypted.
+frame cannot be replayed, reordered or reflected. In a cluster that encrypts, all this runs inside TLS (`tls.py`).
 
 `Wire` is that protocol without I/O. `Channel` runs it on a socket that never blocks, for event loops, and `stream.py`
 on one that does, with raw bytes between the messages.
@@ -23,7 +23,7 @@ from collections import deque
 from contextlib import ExitStack
 from typing import Any
 
-from . import codec
+from . import codec, tls
 from .codec import Message, Plain, ProtocolError
 
 MAGIC = b"zoo1"
@@ -186,7 +186,7 @@ class Channel:
         link.setblocking(False)
         if link.family != socket.AF_UNIX:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket = link
+        self.socket = tls.protect(link, secret, caller=caller)
         self.wire = Wire(secret, caller=caller)
         self._unread: deque[Plain] = deque()
 

@@ -232,3 +232,18 @@ def hook(value: object) -> object:
     if isinstance(value, (list, tuple)) and value and all(isinstance(word, str) for word in value):
         return value
     raise ConfigError(f"{value!r} is neither a function, a shell command nor a list of arguments")
+
+
+def without_query(uri: str) -> str:
+    """For messages, because a query may hold a signature."""
+    return uri.partition("?")[0]
+
+
+def switch(value: object) -> str:
+    """Takes auto, on or off, and for the last two whatever means true or false."""
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    try:
+        return "on" if boolean(value) else "off"
+    except ConfigError:
+        raise ConfigError(f"{value!r} is not auto, on or off") from None

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
+from . import tls
 from .acceptor import hang_up
 from .event_loop import EventLoop
 
@@ -66,6 +67,10 @@ class Relay:
             connection.setblocking(False)
             if connection.family != socket.AF_UNIX:  # the two ends have decided already what is worth a packet
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for direction in (self._outward, self._inward):
+            if tls.has_unread(direction.source):  # it came with the end of a tunnel's handshake
+                with suppress(OSError):
+                    direction.unsent = memoryview(direction.source.recv(CHUNK_BYTES))
         self._watch()
 
     def close(self) -> None:

@@ -33,6 +33,7 @@ class RayInfo:
     dashboard_port: int | None = None
     metrics_addresses: list[str] = field(default_factory=list)  # of Ray's Prometheus exporters
     client_port: int | None = None
+    api_port: int | None = None  # with encryption: leads from its loopback to the API server
     fast_start: bool = True
     object_store: int = 0  # less than the agent first said, if it has fallen back to `ray start`
     gcs_is_stored: bool = False  # it is a head whose GCS can be started again

@@ -104,6 +104,15 @@ class Settings:
         None, parsers.storage, "A folder on the driver or a URI, for `ctx.storage`. Unset: ~/ray_results.", secret=True
     )
 
+    encryption: str = _setting(
+        "auto", parsers.switch, "TLS between hosts: on, off, or auto, which is on if Spark encrypts its own traffic."
+    )
+    spilling: str = _setting(
+        "auto",
+        parsers.switch,
+        "Whether Ray spills objects to disk: on, off, or auto, which is off if Spark encrypts disks.",
+    )
+
     # Steering and watching
     name: str | None = _setting(None, parsers.cluster_name, "The cluster's name. It works wherever its id does.")
     config: str | None = _setting(None, parsers.path, "A properties file with settings. It is reread when it changes.")

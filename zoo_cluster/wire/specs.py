@@ -3,6 +3,7 @@
 from dataclasses import field, replace
 from typing import Any
 
+from . import tls
 from .immutable import immutable
 from .states import Word
 
@@ -87,6 +88,13 @@ class ClusterSpec:
     gcs_restart: bool = False
     environment: str = "executor"
     source_port: int = 0  # where the controller offers libraries, own code and added files
+    has_hadoop_tokens: bool = False  # the controller sends them
+    encrypts_disks: bool = False  # as Spark does with spark.io.encryption.enabled
+    spills: bool = True
+
+    @property
+    def is_encrypted(self) -> bool:
+        return tls.identity_of(self.block_secret) is not None
 
     def for_clients(self) -> "ClusterSpec":
         """Leaves out what is true only of Spark's hosts and of the owner's account."""

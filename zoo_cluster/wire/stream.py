@@ -5,7 +5,7 @@ carries *items*, each behind a header with its kind and its size:
 
 - a message, which is a signed frame of that same protocol;
 - a payload, which is raw bytes. They go from a file or a buffer straight into the kernel, and from there straight into
-  the receiver's buffer, so they are neither copied in Python nor signed.
+  the receiver's buffer, so they are neither copied in Python nor signed. With encryption, TLS does both.
 
 A stream never reads ahead, so the two kinds may follow each other in any order, without a round trip between them.
 Calls block, with the kernel's own timeouts instead of Python's. So one system call moves a whole payload, and a thread
@@ -27,7 +27,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import IO, Any
 
-from . import codec, network
+from . import codec, network, tls
 from .acceptor import hang_up
 from .channel import LENGTH_BYTES, MAC_BYTES, MAX_FRAME, PeerClosed, Wire
 from .codec import Message, ProtocolError
@@ -88,7 +88,7 @@ class Stream:
     """
 
     def __init__(self, connection: socket.socket, secret: str, give_up_s: float, *, caller: bool) -> None:
-        self._socket = connection
+        self._socket = tls.protect(connection, secret, caller=caller)
         self._wire = Wire(secret, caller=caller)
         self._patience = ENDLESS
         self._buffer = memoryview(b"")
@@ -162,7 +162,7 @@ class Stream:
         self._announce(size)
         try:
             file.seek(offset)  # where `sendfile` has to read by itself, it skips an offset of 0
-            if size and self._socket.sendfile(file, offset, size) < size:
+            if size and self._write_file(file, offset, size) < size:
                 raise OSError(errno.EIO, "the file has become shorter")
         except BaseException:
             self.hang_up()  # the peer would take whatever is sent next for the rest of the file
@@ -210,7 +210,7 @@ class Stream:
         """Tells whether the peer has sent something, or is gone."""
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
-        return bool(poller.poll(wait_s * 1000))
+        return tls.has_unread(self._socket) or bool(poller.poll(wait_s * 1000))
 
     def into_socket(self) -> socket.socket:
         """Ends the stream, and returns its connection for another protocol, whose own ends decide how long to wait."""
@@ -251,10 +251,11 @@ class Stream:
         """Goes on with the handshake until the peer is silent. Returns whether it has proved itself."""
         with suppress(BlockingIOError):
             while missing_bytes := self._wire.missing_handshake_bytes:
-                data = self._socket.recv(missing_bytes, flags)
-                if not data:
+                data = bytearray(missing_bytes)
+                count = self._socket.recv_into(data, 0, flags)
+                if not count:
                     raise PeerClosed("the peer closed the link")
-                self._wire.feed(data)
+                self._wire.feed(data[:count])
                 self._write(self._take_outgoing())  # a few bytes, which a new connection always takes
         return self._wire.authenticated
 
@@ -281,6 +282,16 @@ class Stream:
         outgoing = bytes(self._wire.outgoing)
         self._wire.outgoing.clear()
         return outgoing
+
+    def _write_file(self, file: IO[bytes], offset: int, size: int) -> int:
+        """Returns how many bytes the file had."""
+        if not tls.is_encrypted(self._socket):
+            return self._socket.sendfile(file, offset, size)
+        sent_bytes = 0
+        while chunk := file.read(min(tls.CHUNK_BYTES, size - sent_bytes)):
+            self._write(chunk)
+            sent_bytes += len(chunk)
+        return sent_bytes
 
     def _write(self, data: Bytes, flags: int = 0) -> None:
         remaining = memoryview(data)

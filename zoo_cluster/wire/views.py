@@ -41,6 +41,7 @@ class RayletAddress:
     ip: str
     temp_dir: str
     ray_node_id: str
+    api_port: int | None = None
 
 
 @immutable

@@ -226,6 +226,7 @@ class AnnouncedRaylet:
             node_id=node.id,
             generation=self.generation,
             gcs_address=node.ray.gcs_address,
+            api_port=node.ray.api_port,
             ip=node.agent.info.ip,
             temp_dir=f"{node.agent.info.node_dir}/ray",
             ray_node_id=node.ray.node_id,

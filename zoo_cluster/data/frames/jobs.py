@@ -38,7 +38,7 @@ _ONE_COPY = (
 
 
 def write_blocks(
-    app: Application, df: Any, prefix: str, stores: list[Store], secret: str, dense_columns: list[str]
+    app: Application, df: Any, prefix: str, held: list[Store], stores: Stores, dense_columns: list[str]
 ) -> list[Any]:
     """Runs the query, and returns a row of `tasks.WRITTEN_BLOCK_SCHEMA` for each block, in order."""
     if not df.columns:
@@ -46,8 +46,10 @@ def write_blocks(
     schema = schemas.arrow_schema(df.schema)
     # Spark's batches lack our marks, and Ray cannot pickle their field of voids without nulls.
     retyped = pa.schema([field for field in schema if schemas.is_ambiguous(field) and field.type != pa.null()])
-    plain_stores = [dataclasses.asdict(store) for store in stores]
-    write = bundle.portable("data.frames.tasks", "write_blocks", prefix, secret, plain_stores, retyped, dense_columns)
+    plain_stores = [dataclasses.asdict(store) for store in held]
+    write = bundle.portable(
+        "data.frames.tasks", "write_blocks", prefix, stores.secret, stores.key, plain_stores, retyped, dense_columns
+    )
     return spark_arrow.collect_mapped(app, df, write, tasks.WRITTEN_BLOCK_SCHEMA)
 
 
@@ -62,7 +64,9 @@ def dataset_of(written: list[Any], prefix: str, stores: Stores, keeper: BlockKee
         holders = [serving[node_id] for node_id in blocks.holders[block.name] if node_id in serving]
         addresses = [store.address for store in holders]
         place = next((store.ray_node_id for store in holders if store.is_lasting), None)
-        calls.append(ray_blocks.PlacedCall(place, (block.name, addresses, stores.secret, block.rows, vector_sizes)))
+        calls.append(
+            ray_blocks.PlacedCall(place, (block.name, addresses, stores.secret, block.rows, vector_sizes, stores.key))
+        )
     cores = {store.ray_node_id: store.cores for store in serving.values() if store.takes_blocks}
     refs = ray_blocks.run_all(tasks.load_block, calls, cores, max_retries=-1)
     blocks.object_ids = {ref.hex() for ref in refs}
@@ -153,7 +157,7 @@ class FrameBuilder:
         for index, place in zip(indexes, places, strict=True):
             if place not in cores:  # a small block, or one on the driver or on a node that is leaving or full
                 place = stores[index % len(stores)].ray_node_id
-            calls.append(ray_blocks.PlacedCall(place, (self._name(index), self._refs[index], schema)))
+            calls.append(ray_blocks.PlacedCall(place, (self._name(index), self._refs[index], schema, self._stores.key)))
         return ray_blocks.get(ray_blocks.run_all(tasks.stage_block, calls, cores))
 
     def _read(self, staged: dict[int, StagedBlock], schema: Any) -> Any:
@@ -164,7 +168,7 @@ class FrameBuilder:
             store = sources[block.ray_node_id]
             text = json.dumps([self._name(index), store.address, store.folder, block.rows])
             items.append((text, next(nearby[block.ray_node_id])))
-        read = bundle.portable("data.frames.tasks", "read_blocks", self._stores.secret)
+        read = bundle.portable("data.frames.tasks", "read_blocks", self._stores.secret, self._stores.key)
         with_nodes = {store.executor for store in sources.values() if store.executor}
         copies.await_peers(self._app, with_nodes if self._holds_nodes else None)
         try:

@@ -38,10 +38,11 @@ LATE_WRITE_S = 15.0  # Spark takes seconds to end a cancelled or speculative tas
 class Stores:
     """Asks the controller for the stores, and sets the holds that keep their nodes. It may raise ClusterError."""
 
-    def __init__(self, cluster: Requester, secret: str, start_timeout_s: float = 0) -> None:
+    def __init__(self, cluster: Requester, secret: str, start_timeout_s: float = 0, key: bytes | None = None) -> None:
         self._cluster = cluster
         self._start_timeout_s = start_timeout_s
         self.secret = secret
+        self.key = key  # with which this process's blocks are encrypted
 
     def all(self) -> list[Store]:
         """Returns every store that may have files, also those that do not answer now."""

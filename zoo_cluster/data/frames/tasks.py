@@ -2,6 +2,7 @@
 
 A block is a file in Arrow's stream format, in a node's block store. A task that can use the store's folder does so, and
 any other calls the store. Spark's tasks may be another application's: on a host without a node, or of another account.
+With a `key`, a block is encrypted (`sealing.py`).
 
 In a Spark task the package is loaded under another name, so arguments and results are plain values. Such a task may
 lack Ray, and loading a block needs no conversion, so each function imports what is slow to import by itself.
@@ -28,6 +29,7 @@ from ...wire.errors import ClusterError
 from ...wire.immutable import immutable
 from ...wire.stream import CHUNK_BYTES
 from ..values import schemas
+from . import sealing
 
 MAX_BLOCK_BYTES = 64 * 2**20
 MIN_BLOCKS_PER_OBJECT_STORE = 8
@@ -45,6 +47,7 @@ def write_blocks(
     archive: bytes,
     prefix: str,
     secret: str,
+    key: bytes | None,
     plain_stores: list[dict[str, Any]],
     retyped: Any,
     dense_columns: list[str],
@@ -61,7 +64,7 @@ def write_blocks(
     schemas.require_arrow()
     task = TaskContext.get()
     stores = [Store(**plain) for plain in plain_stores]
-    writer = _BlockWriter(stores, secret, task.partitionId() + task.attemptNumber())
+    writer = _BlockWriter(stores, secret, task.partitionId() + task.attemptNumber(), key)
     smallest_store_bytes = min(store.object_store_bytes for store in stores)
     cutter = _BlockCutter(min(MAX_BLOCK_BYTES, smallest_store_bytes // MIN_BLOCKS_PER_OBJECT_STORE), dense_columns)
     retyped_batches = (
@@ -118,11 +121,12 @@ class _BlockCutter:
 class _BlockWriter:
     """Writes each block to a store on this host if there is one, and a copy to another. A full one is left out."""
 
-    def __init__(self, stores: list[Store], secret: str, turn: int) -> None:
+    def __init__(self, stores: list[Store], secret: str, turn: int, key: bytes | None = None) -> None:
         self._stores = stores  # those that have not failed in this task
         self._failures: list[str] = []
         self._secret = secret
         self._turn = turn
+        self._key = key
 
     def write(self, name: str, batches: Iterator[Any]) -> tuple[list[Store], int]:
         """Returns the stores that have the block, and its number of rows."""
@@ -131,11 +135,11 @@ class _BlockWriter:
         visible = [store for store in here if _is_own_folder(store.folder)]
         if not visible:
             sink = pa.BufferOutputStream()
-            rows = _write_batches(sink, batches)
+            rows = _write_batches(sink, batches, self._key)
             return self._send(name, memoryview(sink.getvalue()).cast("B"), [], here), rows
         first = visible[self._turn % len(visible)]
         path = os.path.join(first.folder, name)
-        rows, data, refusal = _write_file_or_buffer(path, batches)
+        rows, data, refusal = _write_file_or_buffer(path, batches, self._key)
         if refusal:
             self._give_up(first, explain(path, refusal))
         return self._send(name, data, [] if refusal else [first], here), rows
@@ -168,13 +172,13 @@ def _is_own_folder(folder: str) -> bool:
         return False
 
 
-def read_blocks(archive: bytes, secret: str, blocks: Iterable[str]) -> Iterator[Any]:
+def read_blocks(archive: bytes, secret: str, key: bytes | None, blocks: Iterable[str]) -> Iterator[Any]:
     """Each block is JSON: its name, its store's address and folder, and its number of rows."""
     for name, address, folder, rows in map(json.loads, blocks):
         try:
-            table = read_file(os.path.join(folder, name), rows)
+            table = read_file(os.path.join(folder, name), rows, key)
         except OSError:
-            table = _read_remote(BlockStore(address, secret), name, rows)
+            table = _read_remote(BlockStore(address, secret), name, rows, key)
         yield from table.to_batches()
 
 
@@ -204,15 +208,17 @@ def _own_path(name: str) -> str:
     return os.path.join(block_store.folder_in(os.environ[node_dir.MARKER]), name)
 
 
-def load_block(name: str, addresses: list[str], secret: str, rows: int, vector_sizes: dict[str, int]) -> Any:
+def load_block(
+    name: str, addresses: list[str], secret: str, rows: int, vector_sizes: dict[str, int], key: bytes | None = None
+) -> Any:
     """Returns one chunk, because Ray pickles every chunk of every column each time that it passes a table on."""
-    return with_tensors(_find(name, addresses, secret, rows).combine_chunks(), vector_sizes)
+    return with_tensors(_find(name, addresses, secret, rows, key).combine_chunks(), vector_sizes)
 
 
-def _find(name: str, first_addresses: list[str], secret: str, rows: int) -> Any:
+def _find(name: str, first_addresses: list[str], secret: str, rows: int, key: bytes | None) -> Any:
     """Ray runs the task again when it has lost the object. By then the block may lie in other stores."""
     with suppress(OSError):
-        return read_file(_own_path(name), rows)
+        return read_file(_own_path(name), rows, key)
     from ...node.ray import gcs
 
     deadline = time.monotonic() + SEARCH_TIMEOUT_S
@@ -222,7 +228,7 @@ def _find(name: str, first_addresses: list[str], secret: str, rows: int) -> Any:
         current = published.block_stores if published else first_addresses
         for address in sorted(current, key=lambda address: address not in first_addresses):
             with suppress(OSError):
-                return _read_remote(BlockStore(address, secret), name, rows)
+                return _read_remote(BlockStore(address, secret), name, rows, key)
         if is_last_round:
             raise ClusterError(
                 f"{rows} rows from Spark were lost: no node that had a copy is left "
@@ -244,7 +250,7 @@ def with_tensors(table: Any, vector_sizes: dict[str, int]) -> Any:
     return table
 
 
-def stage_block(name: str, block: Any, schema: Any) -> StagedBlock | RefusedBlock:
+def stage_block(name: str, block: Any, schema: Any, key: bytes | None = None) -> StagedBlock | RefusedBlock:
     """Writes a block of Arrow or pandas to this node's store: in this schema, or else in the nearest one of Spark."""
     schemas.require_arrow()
     import ray
@@ -264,7 +270,7 @@ def stage_block(name: str, block: Any, schema: Any) -> StagedBlock | RefusedBloc
     ray_node_id = ray.get_runtime_context().get_node_id()
     if rows and table.num_columns:
         try:
-            _write_file(_own_path(name), table.to_batches(batch_rows))
+            _write_file(_own_path(name), table.to_batches(batch_rows), key)
         except OSError as error:
             return RefusedBlock(ray_node_id, f"{network.host_name()}: {explain(_own_path(name), error)}")
     null_columns = [name for name in table.schema.names if table[name].null_count == rows]
@@ -286,8 +292,13 @@ def _as_arrow(block: Any) -> Any:
 # A block's file.
 
 
-def _write_batches(sink: Any, batches: Iterable[Any]) -> int:
+def _write_batches(sink: Any, batches: Iterable[Any], key: bytes | None = None) -> int:
     """Writes one batch or more, and returns the number of rows."""
+    if key:
+        sealed = sealing.SealingWriter(sink, key)
+        rows = _write_batches(sealed, batches)
+        sealed.finish()
+        return rows
     batches = iter(batches)
     first = next(batches)
     rows = len(first)
@@ -299,16 +310,18 @@ def _write_batches(sink: Any, batches: Iterable[Any]) -> int:
     return rows
 
 
-def _write_file(path: str, batches: Iterable[Any]) -> int:
+def _write_file(path: str, batches: Iterable[Any], key: bytes | None = None) -> int:
     with block_store.storing(path) as file:
-        return _write_batches(file, batches)
+        return _write_batches(file, batches, key)
 
 
-def _write_file_or_buffer(path: str, batches: Iterable[Any]) -> tuple[int, memoryview, OSError | None]:
+def _write_file_or_buffer(
+    path: str, batches: Iterable[Any], key: bytes | None = None
+) -> tuple[int, memoryview, OSError | None]:
     """Writes batches that can be had only once. Returns their rows, the block, and why it has no file, if so."""
     with closing(_Draft(path)) as draft:
         buffered = io.BufferedWriter(draft, CHUNK_BYTES)
-        rows = _write_batches(buffered, batches)
+        rows = _write_batches(buffered, batches, key)
         buffered.flush()
         return rows, draft.finish(), draft.refusal
 
@@ -374,18 +387,18 @@ def no_room(reasons: Iterable[str]) -> str:
     )
 
 
-def read_file(path: str, rows: int) -> Any:
-    return _read_table(pa.memory_map(path), rows)
+def read_file(path: str, rows: int, key: bytes | None = None) -> Any:
+    return _read_table(pa.memory_map(path).read_buffer(), rows, key)
 
 
-def _read_remote(store: BlockStore, name: str, rows: int) -> Any:
-    return _read_table(pa.py_buffer(store.get(name)), rows)
+def _read_remote(store: BlockStore, name: str, rows: int, key: bytes | None) -> Any:
+    return _read_table(pa.py_buffer(store.get(name)), rows, key)
 
 
-def _read_table(source: Any, rows: int) -> Any:
+def _read_table(block: Any, rows: int, key: bytes | None) -> Any:
     """Raises OSError for a copy that is cut short, so that the caller tries another."""
     try:
-        table = pa.ipc.open_stream(source).read_all()
+        table = pa.ipc.open_stream(sealing.unseal(block, key) if key else block).read_all()
     except pa.ArrowInvalid as error:
         raise OSError(f"the block is damaged: {error}") from None
     if len(table) != rows:

@@ -21,6 +21,7 @@ from ...wire.calls import Requester
 from ...wire.errors import ClusterError, ConfigError
 from ..ray import entry_points
 from ..values import schemas
+from .sealing import KEY_BYTES
 from .stores import BlockKeeper, Stores
 
 TO_SPARK_ATTEMPTS = 3
@@ -42,8 +43,11 @@ class DataTransfer:
         secret: str,
         start_timeout_s: float,
         is_clusters_app: Callable[[Application], bool],
+        encrypts_blocks: bool = False,
     ) -> None:
-        self._stores = Stores(cluster, secret, start_timeout_s)
+        self._stores = Stores(
+            cluster, secret, start_timeout_s, secrets.token_bytes(KEY_BYTES) if encrypts_blocks else None
+        )
         self._find_app = find_app
         self._is_clusters_app = is_clusters_app
         self._keeper = BlockKeeper(self._stores)
@@ -76,7 +80,7 @@ class DataTransfer:
 
             try:
                 with app.described("hand a DataFrame to Ray"):
-                    written = jobs.write_blocks(app, df, prefix, held, self._stores.secret, dense_columns)
+                    written = jobs.write_blocks(app, df, prefix, held, self._stores, dense_columns)
                 if not written:
                     return jobs.empty_dataset(df, dense_columns)
                 return jobs.dataset_of(written, prefix, self._stores, self._keeper, dense_columns)

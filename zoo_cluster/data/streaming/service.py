@@ -21,7 +21,7 @@ from typing import Any
 from ...driver.spark.application import Application
 from ...environment.program import Program
 from ...node import bundle
-from ...wire import codec
+from ...wire import codec, tls
 from ...wire.calls import Requester
 from ...wire.errors import ClusterError, ConfigError
 from ...wire.messages.client import GetProgress
@@ -125,7 +125,8 @@ class Streaming:
 
         listener, hosts = self._open_port(app)
         port = listener.getsockname()[1]
-        address = DispatcherAddress(hosts, port, self._spec.lease_ttl, secrets.token_hex(32))
+        secret = tls.with_identity(secrets.token_hex(32), tls.identity_of(self._spec.block_secret))
+        address = DispatcherAddress(hosts, port, self._spec.lease_ttl, secret)
         arguments = codec.to_plain([address, self._spec.port_range, self._spec.named_ports])
         serve = bundle.portable("data.streaming.actor", "serve", *arguments)
         dispatcher = Dispatcher(listener, address)

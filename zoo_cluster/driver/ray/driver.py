@@ -1,7 +1,7 @@
 """A user's process as a Ray driver: it connects to one chosen raylet, and can connect again after the head was lost.
 
 Ray expects a driver to connect once, and to end with its head. So `connect` adds what a second session needs: a job id
-that is new to this process, and an init that can be given up. It also keeps Ray's hands off the SIGTERM handler.
+that is new to this process, and an init that can be given up. It also keeps Ray's hands off the signals' handlers.
 `session_gates.py` ends the calls of a session that is lost. Importing this file does not import Ray.
 """
 
@@ -10,24 +10,27 @@ import ctypes
 import faulthandler
 import logging
 import os
+import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from typing import Any
 
 from ...node.ray import patches
 from ...node.ray.worker import READINESS_TASK
 from ...wire.errors import ClusterError, ConfigError
 from ...wire.views import RayletAddress
-from ..exit_hooks import keeping_sigterm
+from ..exit_hooks import keeping_handler
 from .call_gate import FORKED_CHILD
 
 DEFAULT_NAMESPACE = "az"
 # Ray's functions in which a thread may be inside its native code.
 _RAY_CALLS = {"auto_init_wrapper", "get_objects", "_next_sync", "put_object", "_actor_method_call"}
+_SIGNALS_OF_RAY = (signal.SIGTERM, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
 INIT_THREAD = "zoo_cluster-ray-init"
 INIT_GRACE_S = 1.0  # for the thread to end by itself
 POLL_INTERVAL_S = 0.1
@@ -95,14 +98,14 @@ def connect(
         "address": raylet.gcs_address,
         "job_config": job_config,
     }
-    with _tolerating_odd_stderr(), _quiet_init(), keeping_sigterm(), pinned(raylet), _fresh_job_id():
+    with _keeping_handlers(), _quiet_init(), pinned(raylet), _fresh_job_id():
         context = _init_unless_obsolete(all_keywords, is_obsolete)
     return {**context.address_info, "redis_address": raylet.gcs_address}
 
 
 def disconnect() -> None:
     if is_connected():
-        with keeping_sigterm():
+        with _keeping_handlers():
             sys.modules["ray"].shutdown()
 
 
@@ -176,19 +179,19 @@ def _node_keywords(raylet: RayletAddress) -> dict[str, str]:
 
 
 @contextmanager
-def _tolerating_odd_stderr() -> Iterator[None]:
-    """Keeps Ray from enabling faulthandler, which raises if stderr has no descriptor."""
+def _keeping_handlers() -> Iterator[None]:
+    """Keeps Ray's hands off the handlers of signals. It would replace them as it connects, and reset them as it leaves.
+
+    A JVM in this process, such as JPype's, takes SIGSEGV in its normal work, and dies without its handler.
+    """
+    constants = import_module("ray._private.ray_constants")
     with ExitStack() as stack:
-        if not faulthandler.is_enabled() and not _has_descriptor(sys.stderr):
-            stack.enter_context(replaced(faulthandler, "enable", lambda *_, **__: None))
+        stack.enter_context(replaced(faulthandler, "enable", lambda *_, **__: None))
+        if hasattr(constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER"):  # so that they are not away even for a moment
+            stack.enter_context(replaced(constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
+        for number in _SIGNALS_OF_RAY:
+            stack.enter_context(keeping_handler(number))
         yield
-
-
-def _has_descriptor(stream: Any) -> bool:
-    try:
-        return bool(stream.fileno() >= 0)
-    except Exception:
-        return False
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from ...node import bundle
 from ...wire import codec
 from ...wire.allocation import Allocation, Executor
 from ...wire.immutable import immutable
+from ...wire.messages.owner import DriverHadoop
 from ...wire.specs import ClusterSpec, Container
 from . import conf as spark_conf
 from .udfs import CallOnLoad
@@ -95,6 +96,13 @@ class Application(ABC):
 
     def virtual_memory_ratio(self) -> float | None:
         """Returns YARN's limit on a container's virtual memory, as far as this process can tell."""
+        return None
+
+    def hadoop(self) -> DriverHadoop:
+        return DriverHadoop(False, spark_conf.hadoop_properties(self.conf), spark_conf.jars_on_every_host(self.conf))
+
+    def default_storage(self) -> str | None:
+        """Returns a URI for checkpoints, if a folder of the driver's would not last."""
         return None
 
     def described(self, description: str) -> AbstractContextManager[None]:

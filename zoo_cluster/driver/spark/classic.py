@@ -13,6 +13,7 @@ from typing import Any
 from ...wire import network
 from ...wire.allocation import Allocation, Executor
 from ...wire.errors import StartupError
+from ...wire.messages.owner import DriverHadoop
 from . import conf as spark_conf
 from . import jobs
 from .application import Application, ExecutorCounts, ExecutorResults
@@ -43,6 +44,9 @@ class SparkApp(Application):
         goes_by_host = spark_conf.pods_share_an_id(conf, self.master)
         self.executors = ExecutorList(self.scala, self.profiles.executor_of, goes_by_host=goes_by_host)
         self._standalone_counts: ExecutorCounts | None = None
+        hadoop = self.scala.hadoopConfiguration()
+        is_secure = hadoop.getTrimmed("hadoop.security.authentication", "").lower() == "kerberos"
+        self._secure_root = str(hadoop.getTrimmed("fs.defaultFS", "")).rstrip("/") if is_secure else None
 
     @property
     def is_on_one_host(self) -> bool:
@@ -103,6 +107,16 @@ class SparkApp(Application):
         if not yarn.getBoolean("yarn.nodemanager.vmem-check-enabled", True):
             return None
         return float(yarn.get("yarn.nodemanager.vmem-pmem-ratio", "2.1"))
+
+    def hadoop(self) -> DriverHadoop:
+        return DriverHadoop(True, {}, spark_conf.jars_on_every_host(self.conf), self._secure_root)
+
+    def default_storage(self) -> str | None:
+        if not self.driver_is_in_cluster:
+            return None
+        default = self.jvm.org.apache.hadoop.fs.FileSystem.get(self.scala.hadoopConfiguration())
+        home = str(default.getHomeDirectory().toString())
+        return None if home.startswith("file:") else f"{home}/ray_results"
 
     def described(self, description: str) -> AbstractContextManager[None]:
         return jobs.described(self.context, description)

@@ -49,6 +49,29 @@ def pods_share_an_id(conf: Conf, master: str) -> bool:
     return master.startswith("k8s") and allocator in ("statefulset", "deployment")
 
 
+def encrypts_traffic(conf: Conf) -> bool:
+    """Returns whether Spark encrypts any of it, with AES, SASL or SSL."""
+    names = ("network.crypto.enabled", "authenticate.enableSaslEncryption", "ssl.enabled", "ssl.rpc.enabled")
+    return any(is_true(conf, f"spark.{name}") for name in names)
+
+
+def encrypts_disks(conf: Conf) -> bool:
+    return is_true(conf, "spark.io.encryption.enabled")
+
+
+def hadoop_properties(conf: Conf) -> dict[str, str]:
+    """Returns those that Spark adds to Hadoop's own files: `spark.hadoop.*`, and a session's `fs.*`."""
+    of_session = {name: value for name, value in conf.items() if name.startswith("fs.")}
+    prefixed = {name: value for name, value in conf.items() if name.startswith("spark.hadoop.")}
+    return {name.removeprefix("spark.hadoop."): value for name, value in prefixed.items()} | of_session
+
+
+def jars_on_every_host(conf: Conf) -> list[str]:
+    """Spark copies the other jars to each executor's folder."""
+    uris = ",".join(conf.get(name, "") for name in ("spark.jars", "spark.yarn.dist.jars")).split(",")
+    return [re.sub("^local:(//)?", "", uri.strip()) for uri in uris if uri.strip().startswith("local:")]
+
+
 def initial_executors(conf: Conf) -> int:
     """Returns how many executors dynamic allocation starts with."""
     names = ("dynamicAllocation.minExecutors", "dynamicAllocation.initialExecutors", "executor.instances")

@@ -18,6 +18,7 @@ from ...wire.groups import GROUP_LABEL
 from ...wire.parsers import LAST_PORT, suggestion
 from ...wire.specs import ClusterSpec, NodeSpec
 from ..memory import Budget
+from . import full_store
 
 Options = dict[str, Any]
 HEAD_ONLY = {"port", "include-dashboard", "dashboard-host", "dashboard-port", "ray-client-server-port", "system-config"}
@@ -56,6 +57,8 @@ _PAUSE_MARGIN_S = 10
 GCS_SILENCE_VARIABLE = "ZOO_CLUSTER_GCS_SILENCE_MS"
 
 _PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY", "https_proxy", "grpc_proxy")
+_LOOPBACK = "127.0.0.1"
+HIDDEN_API_HOST = "127.0.0.4"  # Ray does not take it for localhost, so it publishes the head's own address
 _ADDRESS_FILE = "ray_current_cluster"
 _METRICS_AGENT_IP = "127.0.0.1"  # where each of Ray's processes sends its metrics
 
@@ -92,7 +95,10 @@ def for_node(
         options |= _head_options(cluster, node, ports)
     else:
         options["address"] = gcs_address
-    return options | from_user
+    options |= from_user
+    if is_head and cluster.is_encrypted:  # see `tools/api_tunnel.py`
+        options["dashboard-host"] = HIDDEN_API_HOST
+    return options
 
 
 def _head_options(cluster: ClusterSpec, node: NodeSpec, ports: network.Ports) -> Options:
@@ -285,6 +291,10 @@ def node_environment(cluster: ClusterSpec) -> dict[str, str]:
     }
     if not cluster.dashboard:
         env["RAY_enable_metrics_collection"] = "0"  # nothing would receive them
+    if not cluster.spills:
+        env["RAY_automatic_object_spilling_enabled"] = "0"
+        # A full store would otherwise put further objects into files. This way it raises OutOfDiskError.
+        env[full_store.THRESHOLD_VARIABLE] = "0"
     return env
 
 
@@ -338,11 +348,13 @@ def auth_environment(token: str | None) -> dict[str, str]:
 # Making Ray's tools find this cluster, whatever else runs on the host.
 
 
-def caller_environment(gcs_address: str, inherited: Mapping[str, str]) -> dict[str, str]:
+def caller_environment(gcs_address: str, inherited: Mapping[str, str], api_port: int | None = None) -> dict[str, str]:
     """Returns the variables for a process that may call the state API, submit a job or run `ray status`."""
     # Without an address, Ray follows a file in /tmp/ray or takes any GCS of the host. An empty one counts as unset.
     env = {"RAY_ADDRESS": gcs_address}
-    if "RAY_API_SERVER_ADDRESS" in inherited:
+    if api_port:
+        env["RAY_API_SERVER_ADDRESS"] = f"http://{_LOOPBACK}:{api_port}"
+    elif "RAY_API_SERVER_ADDRESS" in inherited:
         env["RAY_API_SERVER_ADDRESS"] = ""
     head_ip, _ = network.split(gcs_address)
     return env | proxy_exemptions(inherited, head_ip)

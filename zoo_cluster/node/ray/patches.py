@@ -177,6 +177,12 @@ EXPLAIN_DEATHS = Patch(
     without="only the events say that a worker was killed for its memory",
     changes=("error_class.__str__",),
 )
+EXPLAIN_FULL_STORE = Patch(
+    reason="With spilling off, Ray's error for a full object store blames the disk.",
+    needs=("ray.exceptions:OutOfDiskError.__str__",),
+    without="with spilling off, the error for a full object store speaks of a full disk",
+    changes=("error_class.__str__",),
+)
 IGNORE_UV_RUN = Patch(
     reason="Under `uv run` Ray starts every worker with uv, which executors seldom have.",
     needs=("ray._private.ray_constants:RAY_ENABLE_UV_RUN_RUNTIME_ENV",),
@@ -257,6 +263,7 @@ ON_DRIVER = (
     ABANDON_INIT,
     DISOWN_IN_CHILD,
     EXPLAIN_DEATHS,
+    EXPLAIN_FULL_STORE,
     IGNORE_UV_RUN,
     REREAD_SETTINGS,
     REREAD_TOKEN,
@@ -286,6 +293,12 @@ BLOCKS_IN_PLACE = Patch(
     without="from_spark() needs a free CPU, and may copy blocks between nodes",
     changes=("read_api.cached_remote_fn",),
 )
+LOG_API_ADDRESS = Patch(
+    reason="`get_log` and `list_logs` ignore RAY_API_SERVER_ADDRESS, which with encryption is the only way there.",
+    needs=("ray.util.state.api:ray_address_to_api_server_url", "ray.dashboard.utils:get_address_for_submission_client"),
+    without="with encryption, `get_log` and `list_logs` cannot reach Ray's API server",
+    changes=("state_api.ray_address_to_api_server_url",),
+)
 DATA_PATHS = Patch(
     reason="Ray Data takes a plain path for a folder that all nodes share, and writes to each node's own disk.",
     needs=(
@@ -311,6 +324,8 @@ RUN_PATHS = Patch(
     without="Train and Tune need `RunConfig(**ctx.storage)`",
     changes=(
         "StorageContext.__init__",
+        "ExperimentAnalysis.__init__",
+        "Result.from_path",
         "Checkpoint.__init__",
         "Checkpoint.__getstate__",
         "self._zoo_cluster_on_each_node",
@@ -575,10 +590,10 @@ PUBLIC_WRAPPERS = (
         changes=("web.AppRunner",),
     ),
     Patch(
-        reason="`ray.init` enables faulthandler, which raises if stderr has no descriptor.",
+        reason="`ray.init` and faulthandler take SIGSEGV over, and later reset it. The second needs a real stderr.",
         needs=(),
-        without="a driver whose stderr is captured, as in some notebooks, could not connect",
-        changes=("faulthandler.enable",),
+        without="a JVM in the driver's process would crash, and a driver in some notebooks could not connect",
+        changes=("faulthandler.enable", "constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER"),
     ),
     Patch(
         reason="A script under `zoo-cluster run` calls `ray.init()` itself, and must get the driver's raylet.",

@@ -21,7 +21,7 @@ from ...wire.relay import relay
 from ...wire.threaded_server import ThreadedServer
 from .. import memory
 from ..ray import public_start
-from ..ray.options import Options, flags_of
+from ..ray.options import HIDDEN_API_HOST, Options, flags_of
 from . import process
 from .process import AGENT_BY_ID_PREFIX, AGENT_BY_IP_PREFIX, NAMESPACE, PRIVATE_IP
 from .tool import Surroundings, Tool, ToolSpec, Unavailable
@@ -38,12 +38,13 @@ _TIMEOUT_PARAMETERS = ("timeout", "server_timeout_multiplier")
 _GET_BY_ID = {"filter_keys": ["actor_id"], "filter_predicates": ["="], "detail": ["True"]}
 
 MAX_HEAD_BYTES = 2**16
+_TLS_HANDSHAKE = b"\x16"
 LINGER_S = 1.0
 
 
 @immutable
 class RequestHead:
-    """The start of an HTTP request. The preface of a gRPC connection reads as one whose method is PRI."""
+    """The start of an HTTP request. A gRPC connection, with or without TLS, reads as one whose method is PRI."""
 
     method: str
     target: str
@@ -80,7 +81,10 @@ class ToolPorts:
             is_api_server=False,
         )
         tool = Tool(spec, self._surroundings)
-        _HeldPort(http_listener, tool).start()
+        if "head" in self._options or not os.environ.get("RAY_USE_TLS"):
+            _HeldPort(http_listener, tool).start()
+        else:  # the API server would send the token here in plain text
+            http_listener.close()
         _HeldPort(grpc_listener, tool).start()
         self._publish(AGENT_BY_ID_PREFIX + ray_node_id, json.dumps([ip, *ports]))
         self._publish(AGENT_BY_IP_PREFIX + ip, json.dumps([ray_node_id, *ports]))
@@ -101,7 +105,7 @@ class ToolPorts:
         )
         _ApiServerPort(listener, Tool(spec, self._surroundings), self._gcs).start()
         for key in _API_SERVER_KEYS:
-            self._publish(key, network.join(host, port))
+            self._publish(key, network.join(self._surroundings.ip if host == HIDDEN_API_HOST else host, port))
 
     def _publish(self, key: str, value: str) -> None:
         self._gcs.internal_kv_put(key.encode(), value.encode(), True, NAMESPACE, GCS_TIMEOUT_S)
@@ -180,6 +184,8 @@ def read_head(connection: socket.socket) -> RequestHead | None:
         if not data or len(received) > MAX_HEAD_BYTES:
             return None
         received += data
+        if received.startswith(_TLS_HANDSHAKE):
+            return RequestHead("PRI", "*", {}, received)
     first_line, *lines = received.partition(b"\r\n\r\n")[0].decode("latin-1").split("\r\n")
     words = first_line.split(" ")
     if len(words) != 3 or not words[2].startswith("HTTP/"):

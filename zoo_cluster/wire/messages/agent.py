@@ -122,7 +122,23 @@ class Acknowledge(Message):
     received_bytes: int
 
 
-ToAgent = SetDesiredState | StopAgent | Acknowledge | Call
+@immutable
+class Certificate(Message):
+    """What a node's Ray needs for TLS, as PEM text. It comes before the first DesiredState of a link."""
+
+    key: str = field(repr=False)
+    certificate: str
+    authority: str
+
+
+@immutable
+class HadoopTokens(Message):
+    """All of the driver's, as Hadoop stores them, in base64. They are sent on every new link, and when they change."""
+
+    tokens: str = field(repr=False)
+
+
+ToAgent = SetDesiredState | StopAgent | Acknowledge | Certificate | HadoopTokens | Call
 
 # What the controller asks an agent in a Call.
 

@@ -28,6 +28,16 @@ class DriverPython:
 
 
 @immutable
+class DriverHadoop:
+    """What the owner's Spark says of Hadoop."""
+
+    has_jvm: bool = False  # which then has the configuration. Spark Connect has none
+    properties: dict[str, str] = field(default_factory=dict, repr=False)
+    jars: list[str] = field(default_factory=list)
+    secure_root: str | None = None  # the default file system, if Hadoop uses Kerberos
+
+
+@immutable
 class ControllerOrders:
     """What a controller reads from its standard input. It holds the secrets, which no command line may show."""
 
@@ -42,6 +52,8 @@ class ControllerOrders:
     driver_is_in_cluster: bool = False
     page_token: str = field(default="", repr=False)
     python: DriverPython = DriverPython()
+    hadoop: DriverHadoop = DriverHadoop()
+    authority: str | None = field(default=None, repr=False)  # of a cluster that encrypts: see `controller/authority.py`
 
 
 # What the controller asks of the launcher.

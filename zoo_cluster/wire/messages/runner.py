@@ -27,6 +27,7 @@ class StartRay(Message):
     agent_pid: int = 0
     memory_limit: MemoryLimit | None = None
     store_gcs: bool = False  # if this Ray can
+    api_port: int | None = None  # for the tunnel to the API server, with encryption
 
 
 @immutable

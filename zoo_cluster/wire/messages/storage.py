@@ -4,6 +4,7 @@
 - So is a `Download`. Then each `ReadRange` is answered by a payload.
 - So is an `Upload`. Then come payloads, which have no answer, and `Sync` or `Commit`, which get `Done`.
 - `Locate` is answered by `Located`. The node says `Done` when it has looked, and then gets `Done`.
+- `GetHadoopAccess`, which only the driver's server takes, is answered by `HadoopAccess`.
 """
 
 from dataclasses import field
@@ -21,6 +22,7 @@ class Endpoint(Message):
     secret: str = field(repr=False)
     working_dir: str = "/"  # the driver's
     port_range: tuple[int, int] | None = None  # for a task or a client that serves files of its own
+    is_in_cluster: bool = False  # the driver runs in a container of YARN or Kubernetes
 
 
 @immutable
@@ -148,5 +150,34 @@ class Entries(Message):
     entries: list[FileEntry]
 
 
+@immutable
+class GetHadoopAccess(Message):
+    root: str  # such as hdfs://name; empty if no file is to be used
+
+
+@immutable
+class HadoopAccess(Message):
+    """What a gateway needs, to use a file system as Spark does. See `storage/hadoop/`."""
+
+    properties: dict[str, str] = field(repr=False)
+    user: str = ""
+    tokens: str = field(default="", repr=False)
+    problem: str = ""  # why the driver has no token of its own for the root
+    source: str = field(default="", repr=False)  # of the gateway
+    jars: list[str] = field(default_factory=list)  # that Spark expects on every host
+
+
+@immutable
+class FindGateway(Message):
+    """Asks the owner, on its Unix socket, for the gateway in its JVM."""
+
+
+@immutable
+class GatewayAddress(Message):
+    port: int
+    callers_key: str = field(repr=False)
+    own_key: str = field(repr=False)
+
+
 Operation = Stat | ListDir | CreateDir | DeleteDir | EmptyDir | DeleteFile | Move | Copy
-StorageRequest = Operation | Download | Upload | Locate
+StorageRequest = Operation | Download | Upload | Locate | GetHadoopAccess
