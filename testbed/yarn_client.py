@@ -3,13 +3,12 @@
 import json
 import os
 import re
-import time
+import subprocess
 import urllib.request
 from pathlib import Path
 
 _APPS = "http://driver:8088/ws/v1/cluster/apps"
 _NODES = ("http://driver:8042/ws/v1/node", "http://driver:8043/ws/v1/node")
-_FINAL_STATES = ("FINISHED", "FAILED", "KILLED")
 _USAGE = re.compile(r"for container-id (container_\w+): ([\d.]+) ([KMGT]?)B of [\d.]+ \w+ physical memory used")
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -22,16 +21,12 @@ def application_state(app_id: str) -> str:
     return _call(f"{_APPS}/{app_id}/state")["state"]
 
 
-def kill_application(app_id: str, timeout: float = 30) -> None:
-    """Kill it as `yarn application -kill` does. Its containers may outlive this call by a moment."""
-    deadline = time.monotonic() + timeout
-    # Without authentication, YARN takes the caller's word for who it is.
-    user = _call(f"{_APPS}/{app_id}")["app"]["user"]
-    _call(f"{_APPS}/{app_id}/state?user.name={user}", put={"state": "KILLED"})
-    while (state := application_state(app_id)) not in _FINAL_STATES:
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"{app_id} is still {state} {timeout} s after it was killed")
-        time.sleep(0.1)
+def kill_application(app_id: str) -> None:
+    """Runs `yarn application -kill`, whose script PySpark lacks. The containers may outlive this call by a moment."""
+    class_path = f"{os.environ['SPARK_HOME']}/jars/*:{os.environ['HADOOP_CONF_DIR']}"
+    java = ["java", *os.environ.get("SPARK_SUBMIT_OPTS", "").split(), "-cp", class_path]
+    command = [*java, "org.apache.hadoop.yarn.client.cli.ApplicationCLI", "application", "-kill", app_id]
+    subprocess.run(command, check=True, timeout=120)
 
 
 def running_containers(app_id: str) -> list[str]:
@@ -78,12 +73,7 @@ def _yarn_dir() -> Path:
     return Path(os.environ["LAB_YARN_DIR"])
 
 
-def _call(url: str, put: dict | None = None) -> dict:
-    request = urllib.request.Request(
-        url,
-        data=json.dumps(put).encode() if put else None,
-        method="PUT" if put else "GET",
-        headers={"Accept": "application/json", "Content-Type": "application/json"},
-    )
+def _call(url: str) -> dict:
+    request = urllib.request.Request(url, headers={"Accept": "application/json"})
     with _opener.open(request, timeout=30) as response:
         return json.load(response)

@@ -46,7 +46,7 @@ def use_every_way(ctx, folder):
     (folder / f"{name}.py").write_text(f"ROW = {known('module')!r}")
     work.on_every_node(ctx, lambda: __import__(name).ROW)
 
-    actor = work.actor_on(second)
+    actor = work.actor_on(second, num_cpus=0)
     host, port = ctx.forward(ray.get(actor.call.remote(greet_one_caller)), rank=second.rank).split(":")
     with socket.create_connection((host, int(port)), 30) as link:
         assert link.recv(100).decode() == known("tunnel")
@@ -68,9 +68,15 @@ def use_rays_tools(ctx):
     assert ray.__version__ in tools.fetch(f"{ctx.status().dashboard_url}api/version", ctx.token)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(ctx.address_info["webui_url"].split(":"))
-    submit = f'eval "$(zoo-cluster env)"; ray job submit -- {sys.executable} -c "{tools.JOB}"'
+    busy = work.actor_on(
+        head, num_cpus=1, runtime_env={"env_vars": {"ROW": known("argument")}}
+    )  # the job goes elsewhere
+    ray.get(work.on(worker, lambda: 1, runtime_env={"env_vars": {"ROW": known("argument")}}))
+    assert len(state.list_runtime_envs()) >= 2
+    submit = f'eval "$(zoo-cluster env)"; ray job submit --entrypoint-num-cpus 2 -- {sys.executable} -c "{tools.JOB}"'
     clean = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     assert f"JOB SEES {ctx.redis_address}" in subprocess.check_output(["sh", "-c", submit], env=clean, text=True)
+    ray.kill(busy)
 
 
 def write(storage, text):

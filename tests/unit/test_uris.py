@@ -8,7 +8,7 @@ import pytest
 
 from zoo_cluster import ConfigError
 from zoo_cluster.driver.spark import conf
-from zoo_cluster.storage import uris
+from zoo_cluster.storage import location, uris
 from zoo_cluster.storage.filesystem import HadoopHandler
 from zoo_cluster.storage.hadoop import gateway
 from zoo_cluster.storage.hadoop.folder import HadoopFolder
@@ -95,3 +95,11 @@ def test_what_spark_adds_to_hadoop():
     given = {"spark.hadoop.fs.a": "1", "spark.hadoop.fs.b": "1", "fs.b": "2", "spark.jars": "/a.jar, local:///b.jar"}
     assert conf.hadoop_properties(given) == {"fs.a": "1", "fs.b": "2"}
     assert conf.jars_on_every_host(given) == ["/b.jar"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [("viewfs:/user/me", "viewfs:///user/me"), ("hdfs://name/x", "hdfs://name/x"), ("/a:/b", "/a:/b")],
+)
+def test_a_uri_without_an_authority_is_no_local_folder(setting, expected):
+    assert location.resolve(setting) == expected

@@ -1,5 +1,6 @@
 """Spark's connectors from a local cluster, on the secure HDFS. One cluster serves the tests of a class."""
 
+import multiprocessing
 import os
 import pickle
 import signal
@@ -82,7 +83,10 @@ class TestOnHdfs:
         rows = ray.data.read_parquet(f"hdfs://lab{HOME}/100% of ids")
         rows.write_csv("viewfs://mounts/home/analyst/csv")
         assert spark.read.csv(f"{HOME}/csv", header=True).count() == 100
-        assert ray.data.read_csv(f"hdfs://{HOME}/c*/*.csv").sum("id") == 4950
+        filesystem, folder = ctx.filesystem("viewfs://mounts/home/analyst/csv")
+        put(filesystem, f"{folder}/_unfinished", b"id\n1")
+        put(filesystem, f"{folder}/_unfinished", b"id\n2")
+        assert ray.data.read_csv(f"hdfs://{HOME}/cs?/*").sum("id") == 4950
         assert len(gateways()) == 1
 
         with pytest.raises(ValueError, match="both hdfs://lab and viewfs://mounts"):
@@ -112,6 +116,7 @@ class TestOnHdfs:
             note(filesystem.copy_file, f"{folder}/three", f"{folder}/copy")
             note(filesystem.move, f"{folder}/copy", f"{folder}/one")
             note(lambda: filesystem.open_input_stream(f"{folder}/one").read())
+            note(filesystem.move, f"{folder}/one", f"{folder}/one")
             note(filesystem.move, f"{folder}/none", f"{folder}/other")
             note(filesystem.delete_file, f"{folder}/a b")
             note(filesystem.delete_file, f"{folder}/none")
@@ -129,6 +134,19 @@ class TestOnHdfs:
         filesystem, folder = ctx.filesystem(f"hdfs://lab{HOME}/calls")
         assert exercise(filesystem, folder) == expected
         assert in_task(exercise, filesystem, folder) == expected
+
+    def test_forked_children_of_the_driver_read_at_once(self, ctx):
+        filesystem, path = ctx.filesystem(f"hdfs://lab{HOME}/forked")
+        put(filesystem, path, b"rows")
+
+        def read():
+            os._exit(get(filesystem, path) != b"rows")
+
+        children = [multiprocessing.get_context("fork").Process(target=read) for _ in range(4)]
+        for child in children:
+            child.start()
+        wait_for(lambda: all(child.exitcode is not None for child in children))
+        assert [child.exitcode for child in children] == [0] * 4
 
     def test_errors_are_pythons_own_and_name_the_path(self, ctx):
         filesystem, _ = ctx.filesystem("hdfs://lab/")

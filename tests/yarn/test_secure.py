@@ -2,11 +2,15 @@
 
 import os
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 import yarn_client
 from support import EMPTY_PYTHON, lab, need, wait_for
+from support.drivers import Program
+
+from zoo_cluster.wire import network
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 ENCRYPTED = {
@@ -39,7 +43,7 @@ with RayContext(spark, storage="hdfs:///user/analyst/whole/results") as ctx:
     config = train.RunConfig(**ctx.storage)
     result = storage.data_parallel_trainer()(loop, run_config=config, datasets={"train": rows}).fit()
     print("SAY rows", ctx.to_spark(rows).count(), spark.read.parquet("whole/out").count())
-with result.checkpoint.as_directory() as folder:
+with train.Checkpoint(f"hdfs://{result.checkpoint.path}").as_directory() as folder:
     print("SAY total", pathlib.Path(folder, "total").read_text(), flush=True)
 """
 
@@ -106,3 +110,24 @@ ray.get([work.on(node, write_for_ever) for node in work.members(ctx)])
         yarn_client.kill_application(yarn_client.newest_application())
         baseline.await_nothing_left(30, but=[psutil.Process(program.pid)])
         assert program.wait() != 0
+
+
+def test_a_spark_connect_client_uses_hdfs_through_a_node_with_its_containers_token(submit):
+    script = """
+import ray.data
+from pyspark.sql import SparkSession
+from zoo_cluster import RayContext
+spark = SparkSession.builder.remote("sc://localhost:15002").getOrCreate()
+spark.range(100).write.parquet("connect/in")
+with RayContext(spark, encryption="on", storage="hdfs:///user/analyst/connect") as ctx:
+    rows = ray.data.read_parquet("hdfs:///user/analyst/connect/in")
+    rows.write_parquet(f"{ctx.storage.path}/out", filesystem=ctx.storage.filesystem)
+print("SAY", spark.read.parquet("connect/out").groupBy().sum().first()[0], flush=True)
+"""
+    server_class = ("--class", "org.apache.spark.sql.connect.service.SparkConnectServer")
+    roomy = {"spark__executor__instances": 1, "spark__executor__memoryOverhead": "4g"}
+    with submit(Path("spark-internal"), *server_class, spark__pyspark__python=sys.executable, **roomy):
+        wait_for(lambda: network.is_listening("127.0.0.1", 15002), 300)
+        with Program([sys.executable, "-c", script]) as client:
+            assert client.expect("SAY", 400) == "4950"
+            assert client.wait() == 0

@@ -14,7 +14,7 @@ from ..environment import added_files, own_code
 from ..environment.program import Program
 from ..node import credentials, lost_hosts
 from ..node.depot import Depot
-from ..node.ray import copied_variables, full_store, log_api, log_stream, options, patches, worker
+from ..node.ray import copied_variables, full_store, http_calls, log_stream, options, patches, worker
 from ..storage import program as storage_program
 from ..wire.errors import ClusterError
 from ..wire.messages.environment import ProgramRef
@@ -59,7 +59,7 @@ class RayDriver:
         self._gates.install(self._patches)
         self._patches.callback(driver.explain_deaths(self._recent_explanation))
         if self._cluster.is_encrypted:
-            log_api.follow_variable(self._patches)
+            http_calls.tunnel_log_calls(self._patches)
         if not self._cluster.spills:
             self._patches.callback(full_store.explain())
         storage_program.join(self._cluster.env, self._patches)

@@ -109,7 +109,8 @@ def _look_at(uri: str) -> tuple[Any, list[Any], str]:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), without_query(uri))
     if not entries[0].is_file:
         entries += filesystem.get_file_info(FileSelector(entries[0].path, recursive=True))
-    files = sorted((entry.path, entry.size, entry.mtime_ns) for entry in entries if entry.is_file)
+    top = entries[0].path
+    files = sorted((entry.path.removeprefix(top), entry.size, entry.mtime_ns) for entry in entries if entry.is_file)
     return filesystem, entries, parcels.key_of(uri, files)
 
 

@@ -21,6 +21,7 @@ from types import ModuleType
 from typing import Any
 
 from ..node.ray.import_hook import after_import
+from ..storage.location import as_uri
 from ..wire.errors import ConfigError
 from ..wire.messages.client import Copying
 from ..wire.messages.environment import AddFile, Found, OwnModules, ProgramRef, Publish
@@ -85,8 +86,8 @@ class Program:
     def add_file(self, path: str | os.PathLike[str]) -> AddedFile:
         if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
             raise ConfigError(f"add_file needs the path of a file or a folder, not {path!r}.")
-        if "://" in os.fspath(path):
-            return AddedFile(added_files.find_at_uri(os.fspath(path)))
+        if uri := as_uri(os.fspath(path)):
+            return AddedFile(added_files.find_at_uri(uri))
         absolute = os.path.abspath(os.path.expanduser(path))
         if not os.path.basename(absolute):
             raise ConfigError("add_file cannot take the whole disk. Name a folder on it.")

@@ -10,8 +10,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from ..node.depot import RECORD, Depot
-from ..node.ray import worker
+from ..node.ray import http_calls, worker
 from ..node.ray.import_hook import after_import
+from ..wire import tls
 from . import added_files, own_code, virtualenvs
 from .libraries import LibraryFinder, NodeSite
 
@@ -22,6 +23,9 @@ def enter_node(node_dir: str, *, in_our_virtualenv: bool = False) -> None:
         return
     depot = Depot(node_dir)
     added_files.use(depot)
+    if tls.identity_of(depot.record.source.secret):
+        http_calls.tunnel_log_calls(ExitStack())
+        http_calls.tunnel_api_servers_calls(depot.record.source.secret)
     if sys.prefix != depot.record.prefix and not in_our_virtualenv:
         return
     libraries = None

@@ -140,7 +140,7 @@ class BlockServer:
                 self._drop(prefix)
                 stream.send(Done())
             case OpenTunnel(port, ip):
-                with _connect_to_loopback(port, ip) as local:
+                with _connect_to_loopback(port, ip, stream.own_ip) as local:
                     stream.send(Done())
                     self._server.relay(stream.into_socket(), local.dup())
             case _:
@@ -172,10 +172,12 @@ def _store(path: str | None, chunks: Iterable[memoryview]) -> None:
         raise OSError(explain(path or os.devnull, error)) from error
 
 
-def _connect_to_loopback(port: int, ip: str | None) -> socket.socket:
+def _connect_to_loopback(port: int, ip: str | None, own_ip: str) -> socket.socket:
     """A tunnel leads nowhere else, so the secret opens no other host of the executors' network."""
+    if ip and not (ip == own_ip or ipaddress.ip_address(ip).is_loopback):
+        raise PermissionError(f"{ip} is not an address of this node")
     errors = []
-    for address in [ip] if ip and ipaddress.ip_address(ip).is_loopback else LOOPBACK_ADDRESSES:
+    for address in [ip] if ip else LOOPBACK_ADDRESSES:
         try:
             return socket.create_connection((address, port), CONNECT_TIMEOUT_S)
         except OSError as error:

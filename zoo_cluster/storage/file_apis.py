@@ -78,9 +78,9 @@ def _resolve(resolve: Callable[[Any], tuple[Any, Any]], path: str, filesystem: s
         arguments[filesystem] = resolved or given
 
 
-def _resolve_uri(resolver: Any, path: str, filesystem: str, arguments: Arguments, expands_globs: bool = False) -> None:
+def _resolve_uri(resolver: Any, path: str, filesystem: str, arguments: Arguments, **options: bool) -> None:
     if arguments.get(filesystem) is None and ":/" in str(arguments.get(path)):
-        arguments[path], arguments[filesystem] = resolver.for_uri(arguments[path], expands_globs)
+        arguments[path], arguments[filesystem] = resolver.for_uri(arguments[path], **options)
 
 
 def _resolve_run(resolver: Any, path: str, filesystem: str, arguments: Arguments) -> None:
@@ -208,7 +208,7 @@ def _wrap_checkpoints(resolver: Any, module: ModuleType) -> None:
     def note_own_disk(arguments: Arguments) -> None:
         if str(arguments["path"]).startswith("file:"):
             arguments["self"]._zoo_cluster_on_each_node = True
-        _resolve_uri(resolver, "path", "filesystem", arguments)
+        _resolve_uri(resolver, "path", "filesystem", arguments, needs_nodes=False)
 
     def get_state(checkpoint: Any) -> dict[str, Any]:
         state = dict(vars(checkpoint))
@@ -254,12 +254,16 @@ def _wrap_restore(resolver: Any, module: ModuleType) -> None:
 
 def _wrap_analysis(resolver: Any, module: ModuleType) -> None:
     if patches.has(f"{module.__name__}:ExperimentAnalysis.__init__(storage_filesystem)"):
-        edit = functools.partial(_resolve_uri, resolver, "experiment_checkpoint_path", "storage_filesystem")
+        edit = functools.partial(
+            _resolve_uri, resolver, "experiment_checkpoint_path", "storage_filesystem", needs_nodes=False
+        )
         _edit_arguments(module.ExperimentAnalysis, "__init__", edit)
 
 
 def _wrap_results(resolver: Any, module: ModuleType) -> None:
     if patches.has(f"{module.__name__}:Result.from_path(storage_filesystem)"):
         _edit_arguments(
-            module.Result, "from_path", functools.partial(_resolve_uri, resolver, "path", "storage_filesystem")
+            module.Result,
+            "from_path",
+            functools.partial(_resolve_uri, resolver, "path", "storage_filesystem", needs_nodes=False),
         )

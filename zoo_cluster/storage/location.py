@@ -5,6 +5,7 @@ A *location* is a folder on the driver, which is served to the nodes, or a URI, 
 """
 
 import os
+import re
 import socket
 import uuid
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from .disks import DEFAULT_FOLDER
 
 CHECK_TIMEOUT_S = 60.0
 HOSTS_TO_NAME = 5
+_WITHOUT_AUTHORITY = re.compile(r"^([a-zA-Z][a-zA-Z0-9+.-]+):/(?!/)")
 
 
 class Storage(Mapping[str, Any]):
@@ -46,10 +48,16 @@ def is_uri(location: str) -> bool:
     return not os.path.isabs(location)
 
 
+def as_uri(text: str) -> str | None:
+    """Returns None for a plain path. Hadoop prints a URI without an authority as `hdfs:/path`."""
+    full = _WITHOUT_AUTHORITY.sub(r"\1:///", text)
+    return full if "://" in full else None
+
+
 def resolve(setting: str | None) -> str:
     """Returns a location: a URI, or the absolute path of a folder on the driver."""
-    if setting is not None and "://" in setting:
-        return setting
+    if setting is not None and (uri := as_uri(setting)):
+        return uri
     return os.path.abspath(os.path.expanduser(setting or DEFAULT_FOLDER))
 
 
@@ -89,7 +97,8 @@ class StoreCheck:
         if not nodes:
             return
         storage = open_storage(self._uri)
-        probe_dir = f"{storage.path.rstrip('/')}/.zoo_cluster-check-{uuid.uuid4().hex}"
+        probe_name = f".zoo_cluster-check-{uuid.uuid4().hex}"
+        probe_dir = f"{storage.path.rstrip('/')}/{probe_name}"
         try:
             storage.filesystem.create_dir(probe_dir)
             _write_probe(storage.filesystem, f"{probe_dir}/driver")
@@ -99,7 +108,7 @@ class StoreCheck:
                 "Check the URI, and the driver's credentials."
             ) from None
         try:
-            failures = self._probe_from(nodes, probe_dir)
+            failures = self._probe_from(nodes, probe_name)
         finally:
             with suppress(OSError):
                 storage.filesystem.delete_dir(probe_dir)
@@ -111,7 +120,7 @@ class StoreCheck:
                 + "\nPass credentials to the nodes with the setting `env`, or set `storage` to a folder on the driver."
             )
 
-    def _probe_from(self, nodes: list[dict[str, Any]], probe_dir: str) -> dict[str, str]:
+    def _probe_from(self, nodes: list[dict[str, Any]], probe_name: str) -> dict[str, str]:
         """Returns what went wrong, by host."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -120,7 +129,7 @@ class StoreCheck:
         probes = {}
         for node in nodes:
             on_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            probes[task.options(scheduling_strategy=on_node).remote(self._uri, probe_dir)] = node
+            probes[task.options(scheduling_strategy=on_node).remote(self._uri, probe_name)] = node
         answered, silent = ray.wait(list(probes), num_returns=len(probes), timeout=CHECK_TIMEOUT_S)
         failures = {}
         for probe in silent:
@@ -139,9 +148,11 @@ class StoreCheck:
         return failures
 
 
-def _probe(uri: str, probe_dir: str) -> None:
-    """Runs on a node."""
-    filesystem = open_storage(uri).filesystem
+def _probe(uri: str, probe_name: str) -> None:
+    """Runs on a node, which may open the URI in another way than the driver, and so spell its paths otherwise."""
+    storage = open_storage(uri)
+    filesystem = storage.filesystem
+    probe_dir = f"{storage.path.rstrip('/')}/{probe_name}"
     try:
         with filesystem.open_input_stream(f"{probe_dir}/driver") as file:
             file.read()

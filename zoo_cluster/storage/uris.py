@@ -15,11 +15,14 @@ from ..wire.errors import ConfigError
 from ..wire.parsers import without_query
 from . import program
 from .filesystem import HadoopHandler
+from .hadoop import driver_jvm
 from .hadoop.folder import HadoopFolder
 
 NEVER_THROUGH_SPARK = ("file", "local", "s3", "gcs", "http", "https", "hf", "example", "mock")
 MACHINE_NAME_FILE = "/sys/class/dmi/id/product_name"
 _URI = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):(?://([^/]*)|(?=/))(.*)", re.DOTALL)
+_HIDDEN = (".", "_")
+_KNOWN_TO_PYARROW = ("gs", "abfs", "abfss")
 _GLOB = re.compile(r"[*?\[{]")
 _GOOGLE_CREDENTIALS = "~/.config/gcloud/application_default_credentials.json"
 
@@ -39,10 +42,11 @@ def open_uri(uri: str) -> tuple[Any, str]:
     return filesystem, path
 
 
-def for_library(named: Any, expands_globs: bool = False) -> tuple[Any, Any]:
+def for_library(named: Any, expands_globs: bool = False, needs_nodes: bool = True) -> tuple[Any, Any]:
     """Returns the path or paths for one of Ray's libraries, with their file system. That is None for Ray's own."""
     uris = named if isinstance(named, list) else [named]
-    if program.driver() is None or not uris or not _for_spark(uris[0]):
+    has_gateway = program.driver() or (not needs_nodes and driver_jvm.own_context())
+    if not has_gateway or not uris or not _for_spark(uris[0]):
         return named, None
     roots, paths = zip(*(_split(uri) or ("", uri) for uri in uris), strict=True)
     if len(set(roots)) > 1:
@@ -57,10 +61,18 @@ def for_library(named: Any, expands_globs: bool = False) -> tuple[Any, Any]:
 def _expand(filesystem: Any, root: str, path: str) -> list[str]:
     if not _GLOB.search(path) or filesystem.get_file_info(path).type != pyarrow.fs.FileType.NotFound:
         return [path]
-    matches = HadoopFolder(root).glob(path)
+    matches = [match for match in HadoopFolder(root).glob(path) if not _is_hidden(match, pattern=path)]
     if not matches:
         raise FileNotFoundError(errno.ENOENT, "No file matches this pattern", root + path)
     return matches
+
+
+def _is_hidden(match: str, pattern: str) -> bool:
+    """Such names are of unfinished files. Ray skips them only in a folder that it lists itself."""
+    pairs = zip(reversed(match.split("/")), reversed(pattern.rstrip("/").split("/")), strict=False)
+    return any(
+        name.startswith(_HIDDEN) and not wanted.startswith(_HIDDEN) and "=" not in name for name, wanted in pairs
+    )
 
 
 def _split(uri: object) -> tuple[str, str] | None:
@@ -80,7 +92,12 @@ def _for_spark(uri: Any) -> tuple[str, str] | None:
     scheme = root.partition(":")[0]
     if scheme in NEVER_THROUGH_SPARK or (scheme == "gs" and _pyarrow_has_google_credentials(uri)):
         return None
-    return located if HadoopFolder(root).has_connector() else None
+    try:
+        return located if HadoopFolder(root).has_connector() else None
+    except OSError as error:
+        if error.errno == errno.ENOTCONN and scheme in _KNOWN_TO_PYARROW:
+            return None
+        raise
 
 
 def _pyarrow_has_google_credentials(uri: str) -> bool:

@@ -86,6 +86,10 @@ class Gcs:
         published = {**membership.to_dict(), _BLOCK_STORES_FIELD: block_stores}
         self._client.internal_kv_put(KEY, json.dumps(published).encode(), True, NAMESPACE, _TIMEOUT_S)
 
+    def block_stores(self) -> list[str]:
+        stored = self._client.internal_kv_get(KEY, NAMESPACE, _TIMEOUT_S)
+        return list(json.loads(stored)[_BLOCK_STORES_FIELD]) if stored else []
+
     def drain(self, ray_node_id: str, mode: DrainMode, time_left_s: float | None) -> bool:
         """Has a raylet take no new work, and exit once it is idle. Returns False if Ray refuses.
 

@@ -299,6 +299,18 @@ LOG_API_ADDRESS = Patch(
     without="with encryption, `get_log` and `list_logs` cannot reach Ray's API server",
     changes=("state_api.ray_address_to_api_server_url",),
 )
+TUNNEL_RUNTIME_ENVS = Patch(
+    reason="The API server asks every node for its runtime_envs in plain HTTP, with the token.",
+    needs=("ray.util.state.state_manager:StateDataSourceClient.get_runtime_envs_info(runtime_env_agent_port)",),
+    without="with encryption, `list_runtime_envs` may send Ray's token between hosts in plain text",
+    changes=("client_class.get_runtime_envs_info",),
+)
+TUNNEL_JOB_AGENTS = Patch(
+    reason="The API server asks a job's node for its output in plain HTTP, with the token.",
+    needs=("ray.dashboard.modules.job.job_head:JobAgentSubmissionClient.__init__(dashboard_agent_address)",),
+    without="with encryption, reading a job's output may send Ray's token between hosts in plain text",
+    changes=("client_class.__init__",),
+)
 DATA_PATHS = Patch(
     reason="Ray Data takes a plain path for a folder that all nodes share, and writes to each node's own disk.",
     needs=(

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 
 from .. import lost_hosts
 from ..linux.node_dir import MARKER
-from . import full_store, log_api
+from . import full_store
 from .import_hook import after_import
 
 TRAIN_CONTROLLER = "ray.train.v2._internal.execution.controller.controller"
@@ -31,7 +31,5 @@ if MARKER in os.environ:
     after_import(TRAIN_CONTROLLER, lambda _: pace_train(), ExitStack())
     if os.environ.get(full_store.THRESHOLD_VARIABLE) == "0":
         full_store.explain()
-    if os.environ.get("RAY_USE_TLS"):
-        log_api.follow_variable(ExitStack())
     with suppress(RuntimeError):  # no thread can be started, which must not end the worker
         lost_hosts.watch(os.environ[MARKER])

@@ -81,10 +81,7 @@ class ToolPorts:
             is_api_server=False,
         )
         tool = Tool(spec, self._surroundings)
-        if "head" in self._options or not os.environ.get("RAY_USE_TLS"):
-            _HeldPort(http_listener, tool).start()
-        else:  # the API server would send the token here in plain text
-            http_listener.close()
+        _HeldPort(http_listener, tool).start()
         _HeldPort(grpc_listener, tool).start()
         self._publish(AGENT_BY_ID_PREFIX + ray_node_id, json.dumps([ip, *ports]))
         self._publish(AGENT_BY_IP_PREFIX + ip, json.dumps([ray_node_id, *ports]))

@@ -191,6 +191,6 @@ class _AgentWaker:
         gcs = ray._raylet.GcsClient(address=self._gcs_address)
         keys = gcs.internal_kv_keys(AGENT_BY_ID_PREFIX.encode(), NAMESPACE)
         for value in gcs.internal_kv_multi_get(keys, NAMESPACE).values():
-            ip, _, grpc_port = json.loads(value)  # with encryption, only this port is held
-            with suppress(OSError), socket.create_connection((ip, grpc_port), WAKE_TIMEOUT_S) as connection:
-                connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            ip, http_port, _ = json.loads(value)
+            with suppress(OSError), socket.create_connection((ip, http_port), WAKE_TIMEOUT_S) as connection:
+                connection.sendall(b"GET /api/local_raylet_healthz HTTP/1.0\r\n\r\n")

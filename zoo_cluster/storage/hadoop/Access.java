@@ -24,15 +24,16 @@ public class Access implements Function {
       + "Run kinit on the driver's host, or submit with --principal and --keytab";
 
   final UserGroupInformation user = currentUser();
-  final Map grants = new LinkedHashMap(); // by root
+  final Map grants = new java.util.concurrent.ConcurrentSkipListMap(); // by root
   volatile SparkContext context;
 
-  /** Our tokens for one root. */
+  /** Our tokens for one root. Each has its own lock, because a NameNode may be silent for minutes. */
   static class Grant {
-    Credentials tokens = new Credentials();
-    long dueAt;
-    long trustedUntil;
-    String problem = "";
+    volatile Credentials tokens = new Credentials();
+    volatile long dueAt;
+    volatile long trustedUntil;
+    volatile boolean isRenewing;
+    volatile String problem = "";
   }
 
   public void follow(Object sparkContext) {
@@ -74,9 +75,11 @@ public class Access implements Function {
   }
 
   /** Returns the problem. A root that has never worked is forgotten, because it may be a mistake. */
-  synchronized String demand(String root) {
+  String demand(String root) {
     Grant grant = grants.containsKey(root) ? (Grant) grants.get(root) : new Grant();
-    if (!grant.problem.isEmpty() || System.currentTimeMillis() >= grant.dueAt) renew(root, grant);
+    synchronized (grant) {
+      if (!grant.problem.isEmpty() || System.currentTimeMillis() >= grant.trustedUntil) renew(root, grant);
+    }
     if (grant.trustedUntil > 0) grants.put(root, grant);
     return grant.problem;
   }
@@ -90,7 +93,7 @@ public class Access implements Function {
     for (Iterator roots = grants.keySet().iterator(); roots.hasNext(); ) {
       String root = (String) roots.next();
       Grant grant = (Grant) grants.get(root);
-      if (System.currentTimeMillis() >= grant.dueAt) renew(root, grant);
+      if (System.currentTimeMillis() >= grant.dueAt && !grant.isRenewing) renewInBackground(root, grant);
       // YARN keeps the application's first token alive for days after the ticket has expired.
       boolean isTrusted = System.currentTimeMillis() < grant.trustedUntil;
       for (Iterator each = grant.tokens.getAllTokens().iterator(); each.hasNext(); ) {
@@ -107,6 +110,23 @@ public class Access implements Function {
     ByteArrayOutputStream bytes = new ByteArrayOutputStream();
     all.writeTokenStorageToStream(new DataOutputStream(bytes));
     return Base64.getEncoder().encodeToString(bytes.toByteArray());
+  }
+
+  void renewInBackground(final String root, final Grant grant) {
+    grant.isRenewing = true;
+    Thread thread = new Thread(new Runnable() {
+      public void run() {
+        try {
+          synchronized (grant) {
+            renew(root, grant);
+          }
+        } finally {
+          grant.isRenewing = false;
+        }
+      }
+    }, "zoo_cluster-tokens");
+    thread.setDaemon(true);
+    thread.start();
   }
 
   void renew(final String root, final Grant grant) {

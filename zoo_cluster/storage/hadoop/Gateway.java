@@ -213,8 +213,7 @@ public class Gateway {
       } else if (command.equals("rename")) {
         replace(path, pathOf(words, 4));
       } else if (command.equals("open")) {
-        addEntries(reply, new FileStatus[] {fs.getFileStatus(path)});
-        reader = fs.open(path);
+        addEntries(reply, new FileStatus[] {open(path)});
       } else if (command.equals("create") && canAbort(path)) {
         writer = fs.create(path, true);
       } else { // "create" or "append"
@@ -235,6 +234,18 @@ public class Gateway {
       else if (staged != null) replace(staged, pathOf(words, 3));
       writer = null;
       staged = null;
+    }
+
+    /** Returns the status of the very version that it has opened. */
+    FileStatus open(Path path) throws IOException {
+      FileStatus before = fs.getFileStatus(path);
+      while (true) {
+        reader = fs.open(path);
+        FileStatus after = fs.getFileStatus(path);
+        if (after.getModificationTime() == before.getModificationTime()) return before;
+        reader.close();
+        before = after;
+      }
     }
 
     void read(long offset, long size) throws IOException {
@@ -265,10 +276,17 @@ public class Gateway {
 
     /** The plain `rename` refuses a file that exists, and would move into a folder that does. */
     void replace(Path source, Path target) throws Exception {
+      if (source.equals(target)) return;
+      FileSystem holder = fs;
+      if (fs.getUri().getScheme().equals("viewfs")) { // it would delete the target first, where HDFS needs one step
+        source = new Path(fs.resolvePath(source.getParent()), new Path((String) null, (String) null, "./" + source.getName()));
+        target = new Path(fs.resolvePath(target.getParent()), new Path((String) null, (String) null, "./" + target.getName()));
+        holder = target.getFileSystem(conf);
+      }
       Class[] types = {Path.class, Path.class, Options.Rename[].class};
       Method rename = FileSystem.class.getDeclaredMethod("rename", types);
       rename.setAccessible(true);
-      rename.invoke(fs, new Object[] {source, target, new Options.Rename[] {Options.Rename.OVERWRITE}});
+      rename.invoke(holder, new Object[] {source, target, new Options.Rename[] {Options.Rename.OVERWRITE}});
     }
 
     void appendTo(Path target) throws Exception {

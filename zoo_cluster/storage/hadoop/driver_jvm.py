@@ -25,6 +25,16 @@ from .gateway import parse_address
 SOCKET_USE = "hadoop"
 _lock = threading.Lock()
 _started: "weakref.WeakKeyDictionary[Any, tuple[Any, GatewayAddress]]" = weakref.WeakKeyDictionary()  # by JVM
+_parents_context: Any = None  # in a forked child, which would share its parent's connections to the JVM
+
+
+def _note_fork() -> None:
+    global _lock, _parents_context
+    _lock = threading.Lock()
+    _parents_context = _active_context()
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def source_of(class_name: str) -> str:
@@ -32,9 +42,14 @@ def source_of(class_name: str) -> str:
 
 
 def own_context() -> Any:
-    """Returns this process's SparkContext, if it has one. It does not import PySpark."""
+    """Returns this process's SparkContext, if it has one that `start` can use. It does not import PySpark."""
+    context = _active_context()
+    return None if context and context is _parents_context and context._gateway not in _started else context
+
+
+def _active_context() -> Any:
     context_class = getattr(sys.modules.get("pyspark"), "SparkContext", None)
-    return context_class and context_class._active_spark_context
+    return getattr(context_class, "_active_spark_context", None)
 
 
 def start(context: Any, port_range: tuple[int, int] | None) -> GatewayAddress:
@@ -51,7 +66,8 @@ def start(context: Any, port_range: tuple[int, int] | None) -> GatewayAddress:
                 ports.release()
             _started[context._gateway] = access, parse_address(address)
         access, address = _started[context._gateway]
-        access.follow(context._jsc.sc())
+        if context is not _parents_context:
+            access.follow(context._jsc.sc())
     return address
 
 

@@ -129,7 +129,8 @@ class HadoopFolder:
             if not name.startswith(HIDDEN_PREFIX):
                 yield FileEntry(path, entry.is_dir, entry.size, entry.mtime_ns)
                 if recursive and entry.is_dir:
-                    yield from self._list(path, recursive)
+                    with suppress(FileNotFoundError):  # it was deleted meanwhile
+                        yield from self._list(path, recursive)
             elif time.time() - entry.mtime_ns / 1e9 > ABANDONED_AFTER_S:  # its gateway was killed
                 with suppress(OSError):
                     self._call("delete", path, "")

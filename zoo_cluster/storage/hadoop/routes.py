@@ -25,6 +25,7 @@ from . import driver_jvm, node_jvm
 from .gateway import NO_CREDENTIALS, Dial, Session, on_loopback
 from .service import access_from
 
+_MAY_BE_OUTDATED = (NO_CREDENTIALS, errno.EPROTONOSUPPORT)
 Result = TypeVar("Result")
 NO_ROUTE = "This URI needs Spark's connector. Use it in a process with a Spark session, or in a running cluster"
 
@@ -47,12 +48,14 @@ def attempt(root: str, work: Callable[[Session], Result]) -> tuple[Session, Resu
         try:
             return _try(_routes[key], work)
         except OSError as error:
-            if not isinstance(error, ConnectionError) and error.errno != NO_CREDENTIALS:
+            if not isinstance(error, ConnectionError) and error.errno not in _MAY_BE_OUTDATED:
                 raise
     route = _routes[key] = _find(root)
     try:
         return _try(route, work)
     except OSError as error:
+        if error.errno == errno.EIO:  # the user may now correct the configuration
+            _routes.pop(key, None)
         if error.errno == NO_CREDENTIALS and route.problem:
             raise OSError(NO_CREDENTIALS, f"{error.strerror}. {route.problem}") from None
         raise

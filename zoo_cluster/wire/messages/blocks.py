@@ -39,7 +39,7 @@ class OpenTunnel(Message):
     """Join this connection to a port on the node's loopback. After `Done` it carries that port's own protocol."""
 
     port: int
-    ip: str | None = None  # another address of loopback than the usual ones
+    ip: str | None = None  # another of the node's own addresses than the usual ones of loopback
 
 
 BlockRequest = PutBlock | GetBlock | FetchBlock | DropBlocks | OpenTunnel
