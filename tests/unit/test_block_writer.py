@@ -60,7 +60,7 @@ def test_without_room_the_error_names_each_host_and_folder(start_store):
 @pytest.mark.parametrize(
     "task",
     [
-        lambda: next(tasks.write_blocks(b"", "prefix", SECRET, [], pa.schema([]), [], [])),
+        lambda: next(tasks.write_blocks(b"", "prefix", SECRET, None, [], pa.schema([]), [], [])),
         lambda: tasks.stage_block("block", TABLE, None),
     ],
 )

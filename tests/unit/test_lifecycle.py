@@ -28,6 +28,7 @@ class Spark(SparkApp):
         Application.__init__(self, self, {"spark.executor.instances": "2"}, "4.0.0", "local[2]", "simulated")
 
     pythonExec = sys.executable
+    _secure_root = None
 
     def prefer_own_python(self):
         pass

@@ -157,7 +157,7 @@ def test_a_large_package_is_refused_with_its_largest_files(project, program):
     [
         ("nothing", FileNotFoundError, "project/nothing"),
         ("/dev/null", OSError, "neither a file nor a folder"),
-        ("s3://bucket/model", ConfigError, "is a URI"),
+        ("hdfs://lab/model", OSError, "needs Spark's connector"),
         ("/", ConfigError, "whole disk"),
         ("", ConfigError, "not ''"),
         (7, ConfigError, "not 7"),

@@ -21,6 +21,8 @@ SAMPLES = {
     "object_store_memory": ("512MiB", 2**29),
     "head": ("Driver", "driver"),
     "environment": ("Executor", "executor"),
+    "encryption": ("ON", "on"),
+    "spilling": ("Off", "off"),
     "slots": ("RESERVE", "reserve"),
     "env": ('{"A": "b c"}', {"A": "b c"}),
     "extra_params": ('{"num-cpus": 3}', {"num-cpus": 3}),

@@ -402,8 +402,8 @@ def test_a_wrong_setting_is_named_without_its_secrets(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ConfigError, match="storage: the driver cannot write to"):
         ClusterStorage(f"{tmp_path}/file/results").open(nodes_are_up=False)
-    with pytest.raises(ConfigError, match="cannot open nosuch://bucket/path") as unknown:
-        location.open_storage("nosuch://bucket/path?signature=hunter2")
+    with pytest.raises(ConfigError, match="cannot open example://bucket/path") as unknown:
+        location.open_storage("example://bucket/path?signature=hunter2")
     with pytest.raises(ConfigError, match="storage: a URI may not hold a password") as refused:
         settings.parse_value("storage", "s3://key:hunter2/x@bucket/path")
     assert "hunter2" not in f"{unknown.value} {refused.value}"
