@@ -197,8 +197,9 @@ def test_a_stop_waits_for_an_owner_that_does_not_read(start):
     cluster = start()
     cluster.handle.subscribe(lambda notice: None)
     cluster.handle.request(api.SetHold(Hold("session", HoldKind.WORK, (), stop_grace_s=2)))
-    may_read = threading.Event()
-    cluster.handle._loop.post(may_read.wait)
+    has_paused, may_read = threading.Event(), threading.Event()
+    cluster.handle._loop.post(lambda: (has_paused.set(), may_read.wait()))
+    has_paused.wait()
     with ClusterHandle.connect(cluster.record) as other:
         try:
             other.request(api.Stop("a colleague asked for it"))

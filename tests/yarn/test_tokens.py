@@ -75,8 +75,9 @@ def test_an_expired_ticket_is_named_and_a_new_one_mends_it(submit, tmp_path, mon
     kinit = ["kinit", "-kt", f"{os.environ['LAB_HDFS_DIR']}/analyst.keytab", "analyst"]
     subprocess.run([*kinit, "-l", "90s"], check=True)
     job = """
-import time, ray
+import os, time, ray
 from pyspark import SparkContext
+from support import wait_for
 from zoo_cluster import RayContext
 with RayContext(SparkContext()) as ctx:
     filesystem, path = ctx.filesystem("hdfs:///user")
@@ -87,13 +88,13 @@ with RayContext(SparkContext()) as ctx:
             time.sleep(15)
     except PermissionError as error:
         print("SAY error", error.cause, flush=True)
-    input()
+    wait_for(lambda: os.path.exists("renewed"))
     print("SAY again", look(), flush=True)
 """
     with submit(job, spark__pyspark__python=sys.executable, spark__executor__instances=1) as program:
         assert program.expect("SAY seen", 200) == "Directory"
         assert "Kerberos ticket has expired" in program.expect("SAY error", 400)
         subprocess.run(kinit, check=True)
-        program.go_on()
+        (tmp_path / "renewed").touch()  # spark-submit passes no input on
         assert program.expect("SAY again") == "Directory"
         assert program.wait() == 0
