@@ -38,7 +38,7 @@ class Ours:
         self.sc, self.make = spark_with_executors_up(), RayContext
 
     def start(self):
-        self.ctx = self.make(self.sc, preload=PRELOAD, include_webui=DASHBOARD)
+        self.ctx = self.make(self.sc, preload=PRELOAD or "auto", include_webui=DASHBOARD)
         self.ctx.init()
 
     def stop(self):

@@ -13,18 +13,17 @@ from statistics import median
 
 from measuring import ROUNDS, print_table, spark_with_executors_up, spread
 
-OURS = ("zoo_cluster", "with preload")
+OURS = ("zoo_cluster",)
 PEERS = ("ray.util.spark", "with our poll interval")
-PRELOAD = ["ray.data", "ray.train.xgboost"]
 ROWS = 200_000
 FEATURES = [f"x{number}" for number in range(20)]
 
 
 class Ours:
-    def __init__(self, spark, folder, preload, encryption):
+    def __init__(self, spark, folder, encryption):
         from zoo_cluster import RayContext
 
-        self._ctx = RayContext(spark, storage=folder, preload=preload, encryption=encryption)
+        self._ctx = RayContext(spark, storage=folder, encryption=encryption)
         self._ctx.init()
         self.storage = self._ctx.storage
         self.to_ray = self._ctx.from_spark
@@ -100,7 +99,7 @@ def one_round(name):
         if name in PEERS:
             cluster = RayOnSpark(spark, shared, rows)
         else:
-            cluster = Ours(spark, shared, PRELOAD if name == "with preload" else [], name == "encrypted")
+            cluster = Ours(spark, shared, name == "encrypted")
         dataset = cluster.to_ray(rows)
         note("start and features")
         scores = train_and_score(cluster, dataset, note)

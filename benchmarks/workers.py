@@ -1,4 +1,4 @@
-"""How fast new workers start, beside plain `ray start`: `workers.py [MODULES]`. They default to Ray Data's."""
+"""How fast new workers start, beside plain `ray start`: `workers.py [MODULES]`. Those go into `preload`."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ MODULES = sys.argv[1] if sys.argv[1:] else "pandas,pyarrow,ray.data"
 FIGURES = {
     "actors": "12 new actors",
     "env_vars": "the same with a `runtime_env` of `env_vars`",
-    "imports": f"the same, importing {MODULES}; ours with `preload`",
+    "imports": f"the same, importing {MODULES}",
     "fit": "an empty `fit()` with two workers",
 }
 
@@ -29,12 +29,9 @@ def measure(name, figures, *options):
 
 
 theirs = measure("ray start", list(FIGURES), "--dashboard")  # without it, each fit() waits for the state API
-ours = measure("zoo_cluster", ["actors", "env_vars", "fit"]) | measure("zoo_cluster", ["imports"], "--preload", MODULES)
-ours["preloaded fit"] = measure("zoo_cluster", ["fit"], "--preload", "ray.train")["fit"]
-theirs["preloaded fit"] = theirs["fit"]
-titles = FIGURES | {"preloaded fit": "the same, ours with `ray.train` in `preload`"}
+ours = measure("zoo_cluster", list(FIGURES), *(["--preload", MODULES] if sys.argv[1:] else []))
 rows = [
     [title, spread(ours[key]), spread(theirs[key]), f"{median(ours[key]) / median(theirs[key]):.2f}"]
-    for key, title in titles.items()
+    for key, title in FIGURES.items()
 ]
 print_table(["Seconds", "zoo_cluster", "`ray start`", "Ratio"], rows)

@@ -92,6 +92,57 @@ def test_a_forked_worker_behaves_as_a_new_one(start, tmp_path):
     assert work.messages(ctx, "warning") == []
 
 
+def new_worker_has(module, env_vars=()):
+    actor = probe(dict(env_vars), num_cpus=1)
+    assert ask(actor, "is_forked")
+    return ask(actor, "has", module)
+
+
+def import_in_a_task(module):
+    ray.get(ray.remote(lambda: __import__(module) and None).remote())
+
+
+def test_a_node_preloads_what_a_worker_has_imported_if_that_is_known_to_be_safe(start):
+    ctx = start(num_ray_nodes=1, ray_node_cpu_cores=2)
+    assert not new_worker_has("pandas")
+    import_in_a_task("pandas")
+    import_in_a_task("sklearn")
+    wait_for(lambda: new_worker_has("pandas"))
+    assert not new_worker_has("ray.data")
+    import_in_a_task("ray.data")
+    assert new_worker_has("ray.data")
+    assert not new_worker_has("sklearn")
+    assert not new_worker_has("ray.data", {"RAY_DATA_TRACE_ALLOCATIONS": "1"})  # which its import reads
+    forked, stock = probe({}, num_cpus=1), probe(STOCK, num_cpus=1)
+    assert comparable(forked) == comparable(stock)
+    assert ask(forked, "threads") == ask(stock, "threads")
+    ray.kill(stock)
+    assert not {*ask(forked, "draw")} & {*ask(probe({}, num_cpus=1), "draw")}
+    assert work.messages(ctx, "warning") == []
+
+
+def test_an_empty_preload_turns_that_off(start):
+    start(num_ray_nodes=1, preload=[])
+    import_in_a_task("ray.data")
+    assert not any(new_worker_has("ray.data") for _ in range(5))
+
+
+def test_a_node_that_runs_short_of_memory_gives_up_preloading_and_keeps_its_workers(start):
+    ctx = start(num_ray_nodes=1, ray_node_cpu_cores=2, ray_node_memory="2GiB")
+    import_in_a_task("ray.data")
+    wait_for(lambda: new_worker_has("ray.data"))
+    actor = work.actor_on(work.members(ctx)[0])
+
+    def has_given_up_after_a_bite():
+        ray.get(actor.call.remote(lambda: vars(ray).setdefault("kept", []).append(b"x" * 16 * 2**20)))
+        return "preloading was given up" in ctx.logs(0).files["node.log"]
+
+    wait_for(has_given_up_after_a_bite, 120)
+    ray.get(actor.call.remote(lambda: vars(ray)["kept"].clear()))
+    assert not new_worker_has("ray.data")
+    assert work.messages(ctx, "out_of_memory") == []
+
+
 def test_an_actor_imports_arrow_only_to_use_it_and_then_behaves_as_a_new_one(start):
     start()
     forked, stock = probe({}, num_cpus=1), probe(STOCK, num_cpus=1)

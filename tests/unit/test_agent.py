@@ -158,6 +158,7 @@ def test_a_forked_worker_gets_the_callers_arguments_and_environment_and_leaves_n
     )
     command = [sys.executable, "-IS", f"{node_dir}/fork_client.py", f"{node_dir}/fork", "setup_worker.py", script, "-x"]
     env = dict.fromkeys("ABCD", "x" * 100_000)  # more than the socket's buffer
+    env["ZOO_CLUSTER_HOME"] = node_dir
     # The pipe ends only when the worker's child, which holds it too, has been killed.
     assert subprocess.run(command, env=env, stdout=subprocess.PIPE, timeout=20).stdout == b"['-x'] 400000\n"
 
@@ -215,5 +216,5 @@ def test_the_fork_server_outlives_a_failed_accept_and_a_failed_fork(monkeypatch)
     listener.accept.side_effect = [OSError(errno.EMFILE, "no descriptor"), (unlucky, ""), (lucky, "")]
     monkeypatch.setattr(os, "fork", Mock(side_effect=[OSError(errno.EAGAIN, "no process"), 0]))
     with lucky:
-        assert forkserver.fork_for_each_caller(listener, late_imports=()) is lucky
+        assert forkserver.fork_for_each_caller(listener, lambda: None) is lucky
     assert unlucky.fileno() == -1

@@ -8,14 +8,14 @@ import pytest
 
 SERVER = """
 import os, sys
-from zoo_cluster.node.ray import preload, runtime_env, worker
+from zoo_cluster.node.ray import forkable_imports, runtime_env, worker
 worker.preload()
-obstacle = preload.import_for_forking(["library"])
+imports = forkable_imports.ForkableImports()
+obstacle = imports.add(["library"]) or imports.add(["colorsys"])  # a server learns of more later
 print(repr(obstacle), flush=True)
 for _ in range(0 if obstacle else 2):
     if os.fork() == 0:
-        for step in worker.after_fork:
-            step()
+        imports.repair_child()
         print(repr(eval(sys.argv[1], vars(sys.modules["library"]) | globals())), flush=True)
         os._exit(0)
     os.wait()

@@ -65,7 +65,7 @@ def build_cluster_spec(
         dashboard=settings.include_webui,
         client_server=extras.client_server,
         caps_object_store=extras.caps_object_store,
-        preload=list(settings.preload),
+        preload=[name for name in settings.preload if name != "auto"] if settings.preload else None,
         keep_logs=settings.log_dir is not None,
         pre_hook=_pack_hook("pre_hook", settings.pre_hook),
         health_check=_pack_hook("health_check", settings.health_check),

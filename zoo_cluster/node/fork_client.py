@@ -34,5 +34,5 @@ def _request_worker(server_path: str) -> None:
 if __name__ == "__main__":
     try:
         _request_worker(sys.argv[1] + PRELOADED_SUFFIX)
-    except (FileNotFoundError, ConnectionRefusedError):
+    except (FileNotFoundError, ConnectionError):  # it does not listen yet, or has given up
         _request_worker(sys.argv[1])

@@ -6,6 +6,7 @@ Every kind of child loads this, each worker too, so it stays small.
 import marshal
 import os
 import runpy
+import signal
 import socket
 import sys
 
@@ -15,6 +16,7 @@ SOCKET_NAME = "fork"  # both are in the node's folder
 CLIENT_SCRIPT_NAME = "fork_client.py"
 BACKLOG = 1024
 MAX_DESCRIPTORS = 8
+GIVE_UP_SIGNAL = signal.SIGUSR2  # from the agent to the server of `preload`
 
 
 @immutable

@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 
@@ -38,30 +39,35 @@ def main(listener_descriptor: int, agent_pid: int, node_dir: str, runs_tasks: bo
     with suppress(ImportError, SupplyError):  # the Ray runner meets it again, and can tell the agent
         worker.preload()
     gc.freeze()  # the children's collections would copy every page
-    serve(socket.socket(fileno=listener_descriptor), worker.TASK_IMPORTS if runs_tasks else ())
+    late_imports = iter([(), worker.TASK_IMPORTS if runs_tasks else ()])  # while the first child starts Ray's daemons
+    serve(socket.socket(fileno=listener_descriptor), lambda: _import_late(next(late_imports, ())))
 
 
-def serve(listener: socket.socket, late_imports: tuple[str, ...] = ()) -> None:
+def _import_late(modules: tuple[str, ...]) -> None:
+    if modules:
+        worker.import_if_present(modules)
+        gc.freeze()
+
+
+def serve(listener: socket.socket, before_each: Callable[[], None]) -> None:
     """Forks a child for each caller, and runs that caller's job in it."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     server_pid = os.getpid()
     with listener:
-        link = fork_for_each_caller(listener, late_imports)
+        link = fork_for_each_caller(listener, before_each)
 
     # Only children come here.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    for number in (signal.SIGCHLD, signal.SIGUSR1, fork_request.GIVE_UP_SIGNAL):
+        signal.signal(number, signal.SIG_DFL)
     procs.signal_on_parent_death(server_pid)
     gc.enable()
     _run_job(fork_request.receive(link))
 
 
-def fork_for_each_caller(listener: socket.socket, late_imports: tuple[str, ...]) -> socket.socket:
-    """Serves for ever. It returns only in a child, with the link to that child's caller.
-
-    `late_imports` are made after the first fork, while that child starts Ray's daemons.
-    """
+def fork_for_each_caller(listener: socket.socket, before_each: Callable[[], None]) -> socket.socket:
+    """Serves for ever. It returns only in a child, with the link to that child's caller."""
     while True:
+        before_each()
         link = _accept(listener)
         try:
             if os.fork() == 0:
@@ -70,10 +76,6 @@ def fork_for_each_caller(listener: socket.socket, late_imports: tuple[str, ...])
             with suppress(OSError):
                 print(f"zoo_cluster: a process could not be forked: {error}", file=sys.stderr, flush=True)
         link.close()
-        if late_imports:
-            worker.import_if_present(late_imports)
-            late_imports = ()
-            gc.freeze()
 
 
 def _accept(listener: socket.socket) -> socket.socket:

@@ -17,6 +17,7 @@ JVM_NATIVE = 256 * MIB  # what a JVM and Spark's Python workers use beside the h
 DAEMONS = 450 * MIB  # resident sizes of an idle head, summed as YARN does
 PUBLIC_START_HELPERS = 400 * MIB  # the agents and monitors that only `ray start` runs; see benchmarks/ways.py
 PER_CORE = 150 * MIB  # an idle Ray worker, and the Spark worker that may hold its slot
+ROOM_TO_PRELOAD = 400 * MIB  # for its server, and because YARN counts that one's pages again in each worker
 MIN_STORE = 80 * MIB
 MAX_DEFAULT_STORE = 200 * 10**9  # Ray's own cap
 STORE_FRACTION = 0.3  # of a node's memory, as in Ray
@@ -96,6 +97,10 @@ def budget(cluster: ClusterSpec, node: NodeSpec, host: Host) -> Budget:
     return Budget(
         max(total, store.size), store.size, max(MIN_STORE, total - store.size), store.is_on_disk, store.advice
     )
+
+
+def has_room_to_preload(cluster: ClusterSpec, node: NodeSpec, budget: Budget) -> bool:
+    return not _has_own_limit(cluster, node) or budget.tasks >= _idle_size(cluster, node) + ROOM_TO_PRELOAD
 
 
 def _asked_store(cluster: ClusterSpec, node: NodeSpec) -> int | None:

@@ -29,6 +29,7 @@ from ..wire.messages.runner import (
     GcsChanged,
     HookOutcome,
     Preload,
+    PreloadStarted,
     RayFailed,
     RayStarted,
     RelaunchGcs,
@@ -39,7 +40,7 @@ from ..wire.messages.runner import (
 )
 from ..wire.reports import GCS, HealthResult, NodeReport, RayInfo
 from ..wire.specs import ClusterSpec, DesiredState, HookSpec, NodeSpec
-from . import memory, preflight, versions
+from . import fork_request, memory, preflight, versions
 from .children import Forker
 from .disk import Disk
 from .hook import Hook
@@ -73,6 +74,7 @@ class _RayStart:
     api_port: int | None = None
     metrics_ports: list[int] = field(default_factory=list)
     api_server: tuple[int, int] | None = None  # pid and start time of the last one that was started on demand
+    preload_server: tuple[int, int] | None = None  # likewise, until it is told to give up
     daemons: dict[int, str] = field(default_factory=dict)  # by pid, once the raylet has registered
     pending_calls: dict[int, OnReply] = field(default_factory=dict)
 
@@ -126,6 +128,14 @@ class RayNode:
     @property
     def api_server(self) -> tuple[int, int] | None:
         return self._start.api_server if self._start else None
+
+    def give_up_preloading(self) -> bool:
+        """Returns whether that frees any memory."""
+        if self._start is None or self._start.preload_server is None:
+            return False
+        procs.kill(*self._start.preload_server, fork_request.GIVE_UP_SIGNAL)
+        self._start.preload_server = None
+        return True
 
     def take_start_steps(self) -> list[StartStep]:
         now = time.monotonic()
@@ -392,16 +402,23 @@ class RayNode:
         )
         self._update(replace(self.report, ray=ray))
         self._run_health_check(start)
-        if self._cluster.preload and self._spec.cores and started.fast_start:
+        if self._cluster.preload is not None and started.fast_start:
             self._loop.call_later(PRELOAD_DELAY_S, partial(self._start_preload_server, start))
         self._advance()
 
     def _start_preload_server(self, start: _RayStart) -> None:
-        if start is self._start:
+        def on_message(message: PreloadStarted | AgentEvent) -> None:
+            if isinstance(message, AgentEvent):
+                self._on_event(message)
+            else:
+                start.preload_server = procs.identity(message.pid)
+
+        named = (self._cluster.preload or []) if self._spec.cores else []
+        if start is self._start and (named or memory.has_room_to_preload(self._cluster, self._spec, self._budget)):
             with suppress(OSError):  # the fork server has died, which ends this start too
                 link = self._server.fork("node.ray.preload")
-                server = RunnerHandle(self._loop, link, AgentEvent, self._on_event, on_exit=lambda: None)
-                server.send(Preload(self._cluster.preload, self._node_dir.path))
+                server = RunnerHandle(self._loop, link, PreloadStarted | AgentEvent, on_message, on_exit=lambda: None)
+                server.send(Preload(named, self._node_dir.path))
 
     def _drain(self, request: DrainRaylet, attempt: int) -> None:
         self._last_drain_attempt = attempt

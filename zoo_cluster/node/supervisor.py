@@ -158,7 +158,7 @@ class Supervisor:
         has_memory_limit = cluster.container is not None or bool(spec.memory)
         if has_memory_limit and not spec.on_driver:
             watchdog = MemoryWatchdog(cluster, spec, budget.total, self._meter, self._link, self._disk)
-            self._repeat(MemoryWatchdog.INTERVAL_S, lambda: watchdog.check(node.api_server))
+            self._repeat(MemoryWatchdog.INTERVAL_S, lambda: watchdog.check(node.api_server, node.give_up_preloading))
         return _Prepared(node, node_dir, server)
 
     def _repeat(self, interval_s: float, task: Callable[[], None]) -> None:

@@ -6,6 +6,7 @@ host's or the cgroup's limit, and not the node's share. So the agent counts as t
 
 import os
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 
 from ..wire.events import EventKind
@@ -18,6 +19,7 @@ from .disk import Disk, Logs
 from .link import Link
 from .linux import host, procs
 from .linux.node_dir import NodeDir
+from .memory import ROOM_TO_PRELOAD
 from .preflight import MIN_FREE_DISK_BYTES
 
 MIN_LOAD_WINDOW_S = 0.5
@@ -166,14 +168,18 @@ class MemoryWatchdog:
         if cluster.container and cluster.container.is_pod:
             self._pod_limit = host.cgroup_memory_limit()
 
-    def check(self, api_server: tuple[int, int] | None = None) -> None:
-        """An API server that was started on demand goes before any worker: it holds no work, and can start again."""
+    def check(self, api_server: tuple[int, int] | None, give_up_preloading: Callable[[], bool]) -> None:
+        """Preloading and an API server that was started on demand go before any worker, because they hold no work."""
         if overrun := self._meter.find_overrun(self._limit_bytes):
             cause = f"it used {format_size(overrun.node_bytes)} of its {format_size(self._limit_bytes)}"
         elif overrun := self._find_overrun_of_pod():
             cause = "its pod had nearly reached its limit"
         else:
             return
+        if give_up_preloading():
+            self._disk.log(f"preloading was given up, because {cause}")
+            if overrun.node_bytes - self._limit_bytes < ROOM_TO_PRELOAD:  # a runaway worker cannot wait
+                return
         if api_server and procs.is_alive(*api_server):
             self._kill_api_server(api_server[0])
             return

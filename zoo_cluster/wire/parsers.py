@@ -184,6 +184,8 @@ def steps(value: object) -> tuple[str, ...]:
 
 
 def modules(value: object) -> tuple[str, ...]:
+    if isinstance(value, str) and value.strip().lower() in ("auto", "none"):
+        return ("auto",) if value.strip().lower() == "auto" else ()
     names = re.findall(r"[^\s,]+", value) if isinstance(value, str) else value
     if not isinstance(names, (list, tuple)):
         raise ConfigError(f"{value!r} is not a list of modules, such as pandas,ray.data")

@@ -125,7 +125,11 @@ class Settings:
 
     # Start and recovery
     fast_start: bool = _setting(True, parsers.boolean, "False starts nodes with Ray's public `ray start`.")
-    preload: tuple[str, ...] = _setting((), parsers.modules, "Modules that nodes import once, for all their workers.")
+    preload: tuple[str, ...] = _setting(
+        ("auto",),
+        parsers.modules,
+        "Further modules that a node imports once for all its workers, or none.",
+    )
     start_timeout: float = _setting(300, parsers.seconds(0.1), "Time for init(), and for each later node, to start.")
     lease_ttl: float = _setting(30, parsers.seconds(2), "How long a node outlives a broken link to the driver.")
     recovery: tuple[str, ...] = _setting(

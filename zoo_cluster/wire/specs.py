@@ -78,7 +78,7 @@ class ClusterSpec:
     client_server: bool = False
     caps_object_store: bool = False  # one that does not fit is made smaller, instead of being an error
     fast_start: bool = True
-    preload: list[str] = field(default_factory=list)
+    preload: list[str] | None = None  # beside those that a node learns of; None is for no preloading at all
     keep_logs: bool = False
     pre_hook: HookSpec | None = None
     health_check: HookSpec | None = None

@@ -131,8 +131,8 @@ def with_descendants(roots: list[Proc], table: Iterable[Proc]) -> list[Proc]:
     return roots + below([proc.pid for proc in roots], table)
 
 
-def kill(pid: int, start: int) -> None:
-    """Sends SIGKILL, if the pid still belongs to the process that started then."""
+def kill(pid: int, start: int, number: int = signal.SIGKILL) -> None:
+    """Sends the signal, if the pid still belongs to the process that started then."""
     try:
         pidfd = os.pidfd_open(pid)  # pins the process between the check and the signal
     except (AttributeError, OSError):
@@ -142,9 +142,9 @@ def kill(pid: int, start: int) -> None:
             return
         with suppress(OSError):
             if pidfd is None:
-                os.kill(pid, signal.SIGKILL)
+                os.kill(pid, number)
             else:
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                signal.pidfd_send_signal(pidfd, number)
     finally:
         if pidfd is not None:
             os.close(pidfd)

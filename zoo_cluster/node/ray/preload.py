@@ -1,348 +1,85 @@
-"""A second fork server, which has the modules of the setting `preload`. Workers come from it once it listens.
+"""A second fork server, which imports for all workers of its node. They come from it once it listens.
 
-It is apart from the first, so that the node's start never waits for those imports. A worker that is forked from it must
-behave as if it had made them itself. Three things would differ: what the imports left open, their random seeds, and
-the sizes of their thread pools. Each has a class here that repairs it after the fork, or else rules forking out.
+It first imports what the setting `preload` names. It is apart from the first server, so that a node's start
+never waits for those. After that it learns: once a worker has begun to import one of `worker.SAFE_TO_PRELOAD`, the
+server imports it too, just before its next fork. So a node that starts no further worker pays nothing, and no library
+is fetched that no task has imported.
+
+It gives up if an import rules out forking, or if the agent wants its memory. Workers then come from the first server.
 """
 
-import ctypes
-import fcntl
 import gc
 import os
-import random
-import re
+import select
+import signal
 import socket
-import stat
 import sys
-import tempfile
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import wraps
-from importlib import import_module
-from types import FrameType
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
 
 from ...wire.events import EventKind
 from ...wire.messages.agent import AgentEvent
-from ...wire.messages.runner import Preload
+from ...wire.messages.runner import Preload, PreloadStarted
 from .. import fork_client, fork_request, forkserver
+from ..linux import procs
 from ..runner_link import RunnerLink
-from . import patches, runtime_env, worker
-from .worker import THREADS_VARIABLE
+from . import runtime_env, worker
+from .forkable_imports import ForkableImports
 
 MAX_REASON_CHARS = 1000
-
-_BLAS_SETTERS = {  # by the variable that overrides OMP_NUM_THREADS for that library
-    "OPENBLAS_NUM_THREADS": (
-        "openblas_set_num_threads",
-        "openblas_set_num_threads64_",
-        "scipy_openblas_set_num_threads",
-        "scipy_openblas_set_num_threads64_",
-    ),
-    "MKL_NUM_THREADS": ("MKL_Set_Num_Threads",),
-}
-_LIBRARY = re.compile(r" (/.*\.so[.\w]*)$", re.MULTILINE)
-_THREADED_LIBRARY = re.compile(r"lib.*(openblas|mkl_rt|omp)")
-
-_STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
-_ALLOCATOR_THREAD = "jemalloc_bg_thd"  # PyArrow and Polars start it, and jemalloc does without it after a fork
-
-# What these draw at import names nothing that workers share.
-_HARMLESS_DRAWERS = frozenset({*sys.stdlib_module_names, "fastapi", "opentelemetry", "ray", "sympy", "torch"})
-_NUMPY_SEED_BYTES = 16
-_SMALLEST_RANDOM_TORCH_SEED = 2**32  # PyTorch picks a seed of 53 bits, and people pick small ones
+_WAIT_FOR_EVER = "import signal; signal.pause()"
 
 
 def run(request: fork_request.ForkRequest) -> None:
     agent = RunnerLink(request.link)
     job: Preload = agent.receive(Preload)
+    signal.signal(fork_request.GIVE_UP_SIGNAL, _give_up)
+    agent.send(PreloadStarted(os.getpid()))
     gc.disable()
-    if obstacle := import_for_forking(job.modules):
+    listener = socket.socket(socket.AF_UNIX)
+    imports = ForkableImports()
+    if obstacle := imports.add(job.modules):
         text = f"workers start without preload: {obstacle}"[:MAX_REASON_CHARS]
         agent.send(AgentEvent(EventKind.WARNING, text, tell_drivers=True))
         os._exit(0)
-    gc.freeze()
     request.link.close()
-    path = os.path.join(job.node_dir, fork_request.SOCKET_NAME) + fork_client.PRELOADED_SUFFIX
+    first_server = os.path.join(job.node_dir, fork_request.SOCKET_NAME)
+    worker.after_fork.append(imports.repair_child)
+    worker.instead_of_new_interpreter.append(partial(_pass_on, first_server, bool(job.modules)))
     with suppress(FileNotFoundError):
-        os.unlink(path)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(path)
+        os.unlink(first_server + fork_client.PRELOADED_SUFFIX)
+    listener.bind(first_server + fork_client.PRELOADED_SUFFIX)
     listener.listen(fork_request.BACKLOG)
-    forkserver.serve(listener)
+    forkserver.serve(listener, partial(_learn, imports, listener))
 
 
-def import_for_forking(modules: list[str]) -> str | None:
-    """Returns why this process must not be forked afterwards, if so."""
-    if not patches.PRELOAD_THREADS.available():
-        return "this Ray sets its workers' thread counts in an unknown way"
-    os.environ[THREADS_VARIABLE] = "1"  # so that no library starts threads. Each worker gets the raylet's variables
-    leftovers = _Leftovers()
-    seeds = _Seeds()
-    earlier_libraries = _native_libraries()
-    for name in modules:
-        try:
-            with runtime_env.recording(), seeds.watching():
-                import_module(name)
-        except BaseException as error:
-            return f"importing {name} failed with {type(error).__name__}: {error}"
-        gc.collect()  # closes the files that only garbage holds
-        if obstacle := leftovers.obstacle():
-            return f"importing {name} {obstacle}"
-        if seeds.has_drawn():
-            return f"importing {name} draws a random value, which would be the same in all forked workers"
-    libraries = _native_libraries()
-    runtime_env.note_native_libraries(libraries - earlier_libraries)
-    worker.after_fork.extend([leftovers.reopen_files, seeds.renew, _ThreadPools(libraries).follow_first_task])
-    return None
+def _learn(imports: ForkableImports, listener: socket.socket) -> None:
+    """Waits for a caller, and then imports what workers have. That caller would most likely import the same."""
+    callers = select.poll()
+    callers.register(listener, select.POLLIN)
+    callers.poll()
+    modules = [name for name in worker.SAFE_TO_PRELOAD if name not in sys.modules and worker.has_imported(name)]
+    if not modules:
+        return
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an import may wait for a child of its own
+    obstacle = imports.add(modules)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    procs.reap()
+    if obstacle:
+        print(f"zoo_cluster: workers start without preload: {obstacle}", file=sys.stderr, flush=True)
+        _give_up()
 
 
-def _native_libraries() -> set[str]:
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        return set(_LIBRARY.findall(maps.read()))
+def _give_up(*_: object) -> NoReturn:
+    """Frees the memory and closes the socket. The process must stay, because its workers would end with it."""
+    signal.signal(fork_request.GIVE_UP_SIGNAL, signal.SIG_IGN)
+    os.execv(sys.executable, [sys.executable, "-IS", "-c", _WAIT_FOR_EVER])
 
 
-class _Leftovers:
-    """What imports have left that a fork would lose, or share with all other workers. Make it before the imports.
-
-    It reads /proc, so it covers native code too. A file that is open for reading is opened again in each worker.
-    Anything else rules out forking: only another import could make a worker its own thread, socket or shared memory.
-    """
-
-    def __init__(self) -> None:
-        self._earlier_descriptors = set(_open_files().items())
-        self._earlier_memory = _shared_memory()
-        self._offsets: dict[int, int] = {}  # by descriptor
-
-    def obstacle(self) -> str | None:
-        """Returns what the imports so far did that a forked worker cannot inherit."""
-        opened = dict(_open_files().items() - self._earlier_descriptors)
-        if any(path.startswith("/dev/nvidia") for path in opened.values()):
-            return "initializes CUDA, which a forked worker could not use"
-        if _has_other_threads():
-            return "starts a thread, which a forked worker would lack"
-        self._offsets = {}
-        for descriptor, path in opened.items():
-            if _is_file_for_reading(descriptor):
-                self._offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
-            elif path not in _STATELESS_DEVICES:
-                return f"keeps {path} open, which forked workers would share"
-        if _shared_memory() - self._earlier_memory:
-            return "maps shared memory, which forked workers would all write to"
-        return None
-
-    def reopen_files(self) -> None:
-        """Gives a forked child offsets of its own."""
-        for descriptor, offset in self._offsets.items():
-            own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
-            os.lseek(own, offset, os.SEEK_SET)
-            os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))
-            os.close(own)
-
-
-def _open_files() -> dict[int, str]:
-    paths = {}
-    for name in os.listdir("/proc/self/fd"):
-        with suppress(FileNotFoundError):  # the listing's own
-            paths[int(name)] = os.readlink(f"/proc/self/fd/{name}")
-    return paths
-
-
-def _is_file_for_reading(descriptor: int) -> bool:
-    is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_PATH) == os.O_RDONLY
-    return is_read_only and stat.S_ISREG(os.fstat(descriptor).st_mode)
-
-
-def _shared_memory() -> set[bytes]:
-    with open("/proc/self/maps", "rb") as maps:
-        return {line for line in maps if line.split()[1] == b"rw-s"}
-
-
-def _has_other_threads() -> bool:
-    if _count_threads() == 1:
-        return False
-    # A library that knows of forks, such as OpenBLAS, ends its threads at one, and starts them again when it needs to.
-    child = os.fork()
-    if child == 0:
-        os._exit(0)
-    os.waitpid(child, 0)
-    return _count_threads() > 1
-
-
-def _count_threads() -> int:
-    count = 0
-    for thread in os.listdir("/proc/self/task"):
-        with suppress(OSError), open(f"/proc/self/task/{thread}/comm", errors="replace") as name:
-            count += name.read().strip() != _ALLOCATOR_THREAD
-    return count
-
-
-class _Seeds:
-    """Watches the imports in the server, and then renews the random generators in each of its children.
-
-    A generator that an import seeded from the system's entropy gets a new seed in each worker. One that it gave a fixed
-    seed keeps it, as in a new interpreter. A random value that an import has already drawn cannot be drawn again, so
-    that module cannot be preloaded.
-    """
-
-    def __init__(self) -> None:
-        self._global: Any = random.random.__self__  # type: ignore[attr-defined]
-        self._fresh_states: dict[int, tuple[random.Random, object]] = {}  # of those with a random seed, by id
-        self._harmless_ids: set[int] = set()  # of generators that may be drawn from
-        self._fixed_global_state: Any = None
-        self._numpy_entropy: set[int] = set()
-        self._numpy_generators: list[Any] = []
-        self._has_drawn = False
-        self._note_seed(self._global, None)
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """A module that keeps one of the wrappers still works afterwards: each only passes the call on."""
-        seed = random.Random.seed
-
-        def seed_and_note(generator: random.Random, a: Any = None, version: int = 2) -> None:
-            seed(generator, a, version)
-            self._note_seed(generator, a)
-            caller = sys._getframe(1)
-            if _is_called_by_tempfile(caller) or _package_being_imported(caller) in _HARMLESS_DRAWERS:
-                self._harmless_ids.add(id(generator))
-
-        wrappers = [
-            (random.Random, "seed", seed_and_note),
-            (random, "seed", seed_and_note.__get__(self._global)),
-            (os, "urandom", self._noting(os.urandom)),
-            (random, "_urandom", self._noting(os.urandom)),  # behind `secrets`, and so behind NumPy's seeds
-            (tempfile, "mkdtemp", self._noting(tempfile.mkdtemp)),
-            (tempfile, "mkstemp", self._noting(tempfile.mkstemp)),
-        ]
-        with ExitStack() as undo:
-            for owner, name, wrapper in wrappers:
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, wrapper)
-            yield
-        self._numpy_generators = self._find_numpy_generators()
-        is_global_fixed = id(self._global) not in self._fresh_states
-        self._fixed_global_state = random.getstate() if is_global_fixed else None
-
-    def has_drawn(self) -> bool:
-        """Returns whether the imports so far hold a random value, which would be the same in all workers."""
-        watched = [pair for key, pair in self._fresh_states.items() if key not in self._harmless_ids]
-        from_python = any(random.Random.getstate(each) != state for each, state in watched)
-        from_numpy = any(_has_advanced(each) for each in self._numpy_generators)
-        return self._has_drawn or from_python or from_numpy
-
-    def renew(self) -> None:
-        for generator, _ in list(self._fresh_states.values()):
-            random.Random.seed(generator)
-        if self._fixed_global_state:
-            random.setstate(self._fixed_global_state)  # Python has seeded it at the fork
-        for generator in self._numpy_generators:
-            generator.__init__()  # in place, and with a new seed sequence for `spawn`
-        torch = sys.modules.get("torch")
-        if torch and torch.default_generator.initial_seed() >= _SMALLEST_RANDOM_TORCH_SEED:
-            torch.default_generator.seed()  # not torch.seed(), which also asks CUDA
-
-    def _note_seed(self, generator: random.Random, seed: object) -> None:
-        self._fresh_states.pop(id(generator), None)
-        self._harmless_ids.discard(id(generator))
-        if seed is None:
-            self._fresh_states[id(generator)] = generator, random.Random.getstate(generator)
-
-    def _noting(self, draw: Callable[..., Any]) -> Callable[..., Any]:
-        def draw_and_note(*arguments: Any, **keywords: Any) -> Any:
-            drawn = draw(*arguments, **keywords)
-            caller = sys._getframe(1)
-            if arguments == (_NUMPY_SEED_BYTES,) and caller.f_code.co_name == "getrandbits":
-                self._numpy_entropy.add(int.from_bytes(drawn, "big"))
-            elif not _is_ours(caller) and _package_being_imported(caller) not in _HARMLESS_DRAWERS:
-                self._has_drawn = True
-            return drawn
-
-        return draw_and_note
-
-    def _find_numpy_generators(self) -> list[Any]:
-        """Returns the bit generators, NumPy's global one too, whose seed is entropy that the imports drew."""
-        numpy_random = sys.modules.get("numpy.random")
-        if numpy_random is None:
-            return []
-        generators = [each for each in gc.get_objects() if issubclass(type(each), numpy_random.BitGenerator)]
-        return [each for each in generators if self._is_drawn(getattr(each._seed_seq, "entropy", None))]
-
-    def _is_drawn(self, entropy: object) -> bool:
-        return isinstance(entropy, int) and entropy in self._numpy_entropy
-
-
-def _has_advanced(generator: Any) -> bool:
-    return repr(generator.state) != repr(type(generator)(generator._seed_seq).state)
-
-
-def _is_called_by_tempfile(constructor: FrameType) -> bool:
-    """Its generator serves even `gettempdir()`. What matters is whether a name is kept, as from `mkdtemp()`."""
-    return constructor.f_back is not None and constructor.f_back.f_globals is vars(tempfile)
-
-
-def _is_ours(caller: FrameType) -> bool:
-    """An import may have to fetch its library, and the stream for that needs a nonce."""
-    return str(caller.f_globals.get("__name__")).startswith("zoo_cluster.")
-
-
-def _package_being_imported(frame: FrameType | None) -> str | None:
-    while frame and frame.f_code.co_name != "<module>":
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else None
-
-
-class _ThreadPools:
-    """A new worker imports a library in its first task, when Ray has set OMP_NUM_THREADS to that task's CPUs."""
-
-    def __init__(self, paths: set[str]) -> None:
-        libraries = [ctypes.CDLL(path) for path in paths if _THREADED_LIBRARY.match(os.path.basename(path))]
-        blas_names = [name for variable, names in _BLAS_SETTERS.items() if variable not in os.environ for name in names]
-        self._blas = [getattr(each, name) for each in libraries for name in blas_names if hasattr(each, name)]
-        self._openmp = [each.omp_set_num_threads for each in libraries if hasattr(each, "omp_set_num_threads")]
-        self._count: int | None = None
-        self._sized = threading.local()
-
-    def follow_first_task(self) -> None:
-        from ray._private import utils
-
-        for name in ("set_num_threads_env_vars_if_unset", "set_omp_num_threads_if_unset"):
-            if hasattr(utils, name):
-                setattr(utils, name, self._then_size_pools(getattr(utils, name)))
-        if self._openmp:  # its count belongs to a thread
-            thread_class: Any = threading.Thread
-            bootstrap = thread_class._bootstrap
-
-            def size_and_bootstrap(thread: threading.Thread) -> None:
-                self._size_for_this_thread()
-                bootstrap(thread)
-
-            thread_class._bootstrap = size_and_bootstrap
-
-    def _then_size_pools(self, set_variables: Callable[[], Any]) -> Callable[[], Any]:
-        @wraps(set_variables)
-        def set_and_size() -> Any:
-            result = set_variables()
-            if self._count is None:
-                self._size_for_process()
-            self._size_for_this_thread()
-            return result
-
-        return set_and_size
-
-    def _size_for_process(self) -> None:
-        cores = len(os.sched_getaffinity(0))
-        asked = os.environ.get(THREADS_VARIABLE, "").partition(",")[0].strip()
-        self._count = max(1, int(asked)) if asked.isdecimal() else cores
-        for set_threads in self._blas:
-            set_threads(min(self._count, cores))
-        if pyarrow := sys.modules.get("pyarrow"):
-            pyarrow.set_cpu_count(self._count)
-
-    def _size_for_this_thread(self) -> None:
-        if self._count is None or getattr(self._sized, "is_done", False):
-            return
-        self._sized.is_done = True
-        for set_threads in self._openmp:
-            set_threads(self._count)
+def _pass_on(first_server: str, was_asked_for: bool, request: fork_request.ForkRequest, reason: str) -> NoReturn:
+    """The first server has imported less, so it may still be able to fork this worker."""
+    if was_asked_for:
+        runtime_env.say_once(reason)
+    fork_client.request_fork(first_server, request.job, request.argv, request.env, []).recv(1)
+    os._exit(0)

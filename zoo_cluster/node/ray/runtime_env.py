@@ -39,7 +39,7 @@ AGENT_RESTART_DELAY_S = 0.5
 _PORT_FLAG = "--runtime-env-agent-port="
 
 _read_variables: set[str] = set()
-_read_prefixes = list(_READ_BY_INTERPRETER)
+_read_prefixes = set(_READ_BY_INTERPRETER)
 _other_libraries: list[str] = []
 _sought_modules: set[str] = set()  # also those that were not found
 
@@ -75,7 +75,7 @@ def recording() -> Iterator[None]:
 
 def note_native_libraries(paths: Iterable[str]) -> None:
     """Notes those that `preload` has loaded."""
-    _read_prefixes.extend(_READ_BY_NUMERIC_LIBRARIES)
+    _read_prefixes.update(_READ_BY_NUMERIC_LIBRARIES)
     _other_libraries.extend(path for path in paths if not _NUMERIC_LIBRARY.search(path))
 
 

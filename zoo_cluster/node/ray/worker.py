@@ -12,11 +12,13 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
 
 from ..fork_request import ForkRequest, run_script
 from ..linux import procs
+from ..linux.node_dir import MARKER
 from . import patches, runtime_env
 from .import_hook import after_import, around_import
 from .worker_setup import ARCHIVE, CONTEXT_FLAG, keep_archive_on_path, with_own_spill_folder
@@ -31,6 +33,9 @@ TASK_IMPORTS = (
     "ray._private.arrow_serialization",
     "starlette.datastructures",
 )
+# The server of `preload` imports these unasked. Their native parts are NumPy and Arrow, which stock Ray loads in every
+# worker. Not PyTorch or XGBoost: a task may set variables for them before it imports them.
+SAFE_TO_PRELOAD = ("pandas", "ray.data", "ray.train", "ray.tune")
 _START_IMPORTS = ("ray._private.node", "ray._private.parameter", "ray._private.runtime_env.setup_hook", "uvloop")
 _RUN_REAPER = ";".join(
     [
@@ -47,6 +52,7 @@ THREADS_VARIABLE = "OMP_NUM_THREADS"
 # Each takes a worker's env_vars, and says if a library that the fork server has loaded is no longer the driver's.
 outdated_checks: list[Callable[[dict[str, str]], str | None]] = []
 after_fork: list[Callable[[], None]] = []  # what the server of `preload` leaves each worker to do
+instead_of_new_interpreter: list[Callable[[ForkRequest, str], NoReturn]] = []  # likewise; it takes the reason
 
 
 # In the fork server.
@@ -71,6 +77,15 @@ def import_if_present(names: tuple[str, ...]) -> None:
     for name in names:
         with suppress(Exception), runtime_env.recording():
             import_module(name)
+
+
+def has_imported(module: str) -> bool:
+    """Returns whether a forked worker of this node has ever begun to import it."""
+    return os.path.exists(_mark_of(module))
+
+
+def _mark_of(module: str) -> str:
+    return os.path.join(os.environ[MARKER], f"imported-{module}")
 
 
 # In its children.
@@ -115,7 +130,7 @@ def run(request: ForkRequest) -> None:
         file.write("1000")  # as the raylet does for its own children
     os.environb.clear()
     os.environb.update(request.env)
-    _run_worker([with_own_spill_folder(word) for word in request.argv])
+    _run_worker(request)
 
 
 def _become_reaper(worker_pid: int) -> NoReturn:
@@ -124,8 +139,9 @@ def _become_reaper(worker_pid: int) -> NoReturn:
     os.execv(sys.executable, [sys.executable, "-IS", "-c", _RUN_REAPER, ARCHIVE, str(worker_pid)])
 
 
-def _run_worker(argv: list[str]) -> None:
-    """Runs the worker. `argv` begins with Ray's setup_worker.py, which would start a new interpreter for it."""
+def _run_worker(request: ForkRequest) -> None:
+    """Runs the worker. Its command begins with Ray's setup_worker.py, which would start a new interpreter for it."""
+    argv = [with_own_spill_folder(word) for word in request.argv]
     context = _runtime_env_context(argv)
     python = context.pop("py_executable", None) or sys.executable
     if python != sys.executable:
@@ -135,6 +151,8 @@ def _run_worker(argv: list[str]) -> None:
     worker_argv = [word for word in argv[1:] if not _is_for_setup(word)]
     sys.path[sys.path.index(ARCHIVE)] = os.path.dirname(worker_argv[0])  # as for a script. PYTHONPATH has ours too
     if reason := _reason_for_new_interpreter(context):
+        for pass_on in instead_of_new_interpreter:
+            pass_on(request, reason)
         runtime_env.say_once(reason)
         context_word = CONTEXT_FLAG + json.dumps(context | {"py_executable": shlex.quote(python)})
         run_script([context_word if word.startswith(CONTEXT_FLAG) else word for word in argv])
@@ -143,7 +161,16 @@ def _run_worker(argv: list[str]) -> None:
     for step in after_fork:
         step()
     _defer_arrow()
+    for module in SAFE_TO_PRELOAD:
+        around_import(module, partial(_marking, _mark_of(module)), ExitStack())
     run_script(worker_argv)
+
+
+@contextmanager
+def _marking(path: str, _: object) -> Iterator[None]:
+    with suppress(OSError):
+        open(path, "w").close()
+    yield
 
 
 def _reason_for_new_interpreter(context: dict[str, Any]) -> str | None:

@@ -97,13 +97,18 @@ RunnerRequest = GcsRequest | MeasureSpeed | FlushOutput | DrainRaylet
 ToRayRunner = Call | RelaunchGcs
 FromRayRunner = StepReached | RayStarted | RayFailed | GcsChanged | ApiServerLaunched | AgentEvent | Reply
 
-# The server that has the modules of `preload`. It sends an AgentEvent if it cannot serve.
+# The server of `preload`. It sends an AgentEvent if a module that the setting names rules out forking.
 
 
 @immutable
 class Preload(Message):
     modules: list[str]
     node_dir: str
+
+
+@immutable
+class PreloadStarted(Message):
+    pid: int
 
 
 # The hook runner.
