@@ -96,10 +96,7 @@ def one_round(name):
         steps[step] = time.perf_counter() - begun - sum(steps.values())
 
     with tempfile.TemporaryDirectory(dir="/var/tmp") as shared:
-        if name in PEERS:
-            cluster = RayOnSpark(spark, shared, rows)
-        else:
-            cluster = Ours(spark, shared, name == "encrypted")
+        cluster = RayOnSpark(spark, shared, rows) if name in PEERS else Ours(spark, shared, name == "encrypted")
         dataset = cluster.to_ray(rows)
         note("start and features")
         scores = train_and_score(cluster, dataset, note)
