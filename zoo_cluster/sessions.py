@@ -116,6 +116,7 @@ def init_spark_on_yarn(
 
     That is `penv_archive`, else the conda environment `conda_name`, else the current one. Sizes here are Spark's.
     `extra_executor_memory_for_ray` is added to each container: by default 1 GiB, and 1 GiB more for each core.
+    The packed archive is kept in `~/.cache` until the environment changes.
     """
     hadoop_conf_dir = _find_hadoop_conf(hadoop_conf)
     executors = parsers.integer(1)(num_executors)

@@ -6,7 +6,7 @@ import sys
 import nbformat
 import pytest
 from nbclient import NotebookClient
-from support import ROOT
+from support import ROOT, examples_of
 from support.drivers import BORROW, Program, environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.spark(python="empty"), pytest.mark.timeout(600)]
@@ -19,11 +19,10 @@ zoo_cluster.init_spark_on_local = lambda *_, **__: sc
 
 
 def test_the_readmes_example(sc, tmp_path):
-    (example,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
-    (tmp_path / "example.py").write_text(ON_THE_HOSTS + example)
+    (tmp_path / "example.py").write_text(ON_THE_HOSTS + examples_of(ROOT / "README.md"))
     with Program([sys.executable, "example.py"], environment(sc) | {"HOME": str(tmp_path)}, cwd=tmp_path) as program:
         assert program.wait(500) == 0
-        assert re.search(r"\| *id\| *x\| *y\|label\| *score\|", program.output)
+        assert "best accuracy: 0.97" in program.output
 
 
 @pytest.mark.parametrize(

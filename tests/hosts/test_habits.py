@@ -76,7 +76,9 @@ def test_new_arguments_and_an_edited_working_dir_reach_nodes_that_stay_up(sc, st
         RayContext(sc, start_timeout=90).init(runtime_env=runtime_env)
         with pytest.raises(ClusterError, match="to connect with other arguments"):
             waiting.result()
-    del owned, detached
+    for use in (work.count, ray.cloudpickle.dumps):
+        with pytest.raises(ClusterError, match="session"):
+            use(detached)
     assert work.on_every_node(ctx, look) == [("2", "first")] * 2
     assert work.count(ray.get_actor("kept")) == 2
     assert any("another runtime_env" in message for message in work.messages(ctx, "driver"))

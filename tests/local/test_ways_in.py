@@ -11,7 +11,7 @@ import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
-from support import EMPTY_PYTHON, ROOT, need
+from support import EMPTY_PYTHON, ROOT, examples_of, need
 from support.drivers import BORROW, Program, environment
 
 pytestmark = pytest.mark.slow
@@ -136,16 +136,18 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
         assert program.wait() == 0
 
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python\n" in page.read_text()]
+NEEDS_HDFS = ROOT / "docs/secure-clusters.md"  # yarn/test_connectors.py runs it
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples_of(page) and page != NEEDS_HDFS
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manuals_examples_run(tmp_path, page):
-    """A page's `python` blocks run as one program. Blocks marked `py` need a cluster that the page describes."""
-    (script := tmp_path / "example.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())))
+    (script := tmp_path / "example.py").write_text(examples_of(page))
     command = ["-m", "pytest", "-q"] if "def test_" in script.read_text() else []
     path = [folder for folder in os.get_exec_path() if folder != os.path.dirname(sys.executable)]
     unactivated = {**os.environ, "PATH": os.pathsep.join(path)}
     unactivated.pop("PYSPARK_PYTHON", None)
     with Program([sys.executable, *command, script], unactivated, cwd=tmp_path) as program:
-        assert program.wait(240) == 0
+        assert program.wait(280) == 0

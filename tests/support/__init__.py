@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,11 @@ def wait_for(condition, timeout=60):
         assert time.monotonic() < deadline, f"not true after {timeout} s: {result!r}"
         time.sleep(0.05)
     return result
+
+
+def examples_of(page):
+    """Returns the Python blocks of a page of the manual, as one program."""
+    return "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
 
 
 def need(condition, reason):

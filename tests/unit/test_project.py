@@ -11,6 +11,8 @@ from zoo_cluster import cli
 from zoo_cluster.cli.demo import count_primes
 from zoo_cluster.wire import settings
 
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks/README.md"]
+
 
 def test_every_exported_name_can_be_loaded():
     assert "RayContext" in zoo_cluster.__all__
@@ -34,12 +36,16 @@ def test_the_api_reference_is_made_from_todays_docstrings():
 
 
 def test_links_in_the_manual_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)
             if anchor:
                 assert anchor in anchors_in(path), (page, target)
+
+
+def test_no_example_escapes_the_tests_that_run_them():
+    assert [page for page in PAGES if re.search(r"(?m)^```(py|python3|pycon)$", page.read_text())] == []
 
 
 def anchors_in(page):

@@ -16,7 +16,7 @@ import pytest
 import ray
 from pyarrow.fs import FileSelector, FileType
 from pyspark.sql import SparkSession
-from support import apps, lab, need, storage, wait_for, work
+from support import ROOT, apps, examples_of, lab, need, storage, wait_for, work
 
 import zoo_cluster
 from zoo_cluster import ConfigError, RayContext
@@ -70,6 +70,14 @@ def put(filesystem, path, data):
 def get(filesystem, path):
     with filesystem.open_input_stream(path) as file:
         return file.read()
+
+
+def test_the_manuals_example():
+    apps.get("local[2]")
+    try:
+        exec(examples_of(ROOT / "docs/secure-clusters.md"), {})
+    finally:
+        apps.stop()
 
 
 @pytest.mark.yarn_smoke

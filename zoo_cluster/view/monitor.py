@@ -25,7 +25,13 @@ class ClusterMonitor:
 
     @property
     def status(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """Gives `workers` and `clients`, each keyed by address. Memory is in bytes."""
+        """Gives `workers` and `clients`, each keyed by address. Memory is in bytes.
+
+        A worker is a node. It has `hostname`, `used_cpus`, `vacant_cpus`, `used_memory`, `vacant_memory`, `rank`,
+        `role`, `group`, `state`, `pgid`, `pids`, `restarts`, `gpus`, `used_gpus`, `object_store`, `used_object_store`,
+        and the last ten samples of busy cores as `load_time` and `load_value`. A client has `client_address`,
+        `hostname`, `file_path`, `actor_num` and `time`.
+        """
         snapshot = self._snapshot()
         return {
             "workers": {node.address: _worker(node) for node in snapshot.nodes if node.address},

@@ -5,7 +5,10 @@ from .text import status_text
 
 
 class Status(Snapshot):
-    """The cluster at one moment. It prints as a table, shows as a card in a notebook, and has `to_dict()`."""
+    """The cluster at one moment. It prints as a table, shows as a card in a notebook, and has `to_dict()`.
+
+    `name` is the Spark application's, and `cluster_name` the setting. `generation` grows with each new Ray session.
+    """
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> "Status":

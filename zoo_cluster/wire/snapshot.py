@@ -66,7 +66,11 @@ class NodeLibraries:
 
 @immutable
 class NodeStatus:
-    """One node, and what it uses. Memory is in bytes."""
+    """One node, and what it uses. Memory is in bytes, and counted as its container does. CPUs are about a second old.
+
+    `role` is "head", "worker", "driver", or "client" for an attached client's. `failure` is one that recovery has not
+    handled yet. The pids are those on the node's own host.
+    """
 
     id: str
     rank: int | None

@@ -2,7 +2,10 @@
 
 A bad host must be told from a cause that is everywhere, such as a missing library. So a host is set aside only while
 other hosts are usable, and its failures then no longer count towards PROTECTED. It is tried again with back-off, or at
-once if the cluster needs it.
+once if the cluster needs it. Its running nodes stay, and are still restarted in place.
+
+It takes MAX_FAILURES within FAILURE_WINDOW_S and a lost node, or fewer if the cluster would become PROTECTED. Once half
+of all hosts fail, another counts as usable only if it has room, or has started a node since the failures began.
 """
 
 from collections import Counter

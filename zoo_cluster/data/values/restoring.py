@@ -3,6 +3,9 @@
 NumPy, pandas and Python have fewer types than Spark. Ray infers new ones from each block's values, so blocks differ.
 Here a column is compared with its *source*, the column of that name that the function got. It takes the source's type
 wherever the function's own types had no way to say it, and no value changes. A type that the function chose stays.
+
+So Python's numbers take the source's width if they fit, and other Decimals get 38 digits. Doubles that stood for
+integers become those again, as timestamps at midnight become dates. A column of None keeps its type.
 """
 
 from contextlib import suppress

@@ -1,6 +1,9 @@
 """The gate that each call into Ray's native clients passes. Closing it ends all calls of one session.
 
 Ray's own calls wait for a lost GCS for good, and Ray ends the process if one arrives while the session is shut down.
+
+Ray cannot cancel a call that waits for a lost GCS. So that leaves an idle thread behind, and Ray then keeps the
+cluster's token in memory until the next `ray.init()`.
 """
 
 import contextvars

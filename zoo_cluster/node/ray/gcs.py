@@ -258,7 +258,7 @@ def _node_state(node: Any, actors: NodeActors) -> RayNodeState:
     # The list of activities is not cleared when a node falls idle.
     has_busy_workers = not node.idle_duration_ms and any("Busy workers" in line for line in node.node_activity)
     if actors.helpers:  # Ray calls their workers busy for as long as they live
-        has_busy_workers = actors.others > 0
+        has_busy_workers = actors.others > 0  # so there a task counts only if it holds resources at a poll
     working = bool(in_use) or has_busy_workers
     labels = dict(node.labels)
     return RayNodeState(idle_s=node.idle_duration_ms / 1000, working=working, total=total, free=free, labels=labels)

@@ -27,6 +27,7 @@ START_TIMEOUT_S = 120.0
 # The heap starts small, and the serial collector lets it grow only if a connector's buffers need that.
 JVM_OPTIONS = (
     *("-XX:+UseSerialGC", "-Xms32m", "-Xmn16m", "-Xmx512m", "-Xss512k", "-XX:+ExitOnOutOfMemoryError"),
+    *("-XX:MinHeapFreeRatio=10", "-XX:MaxHeapFreeRatio=30"),
     *("-XX:CICompilerCount=2", "-XX:ReservedCodeCacheSize=64m", "-XX:CompressedClassSpaceSize=128m"),
     "-XX:-UsePerfData",  # a killed JVM would leave its file in /tmp
 )
@@ -49,7 +50,7 @@ def own_properties() -> dict[str, str]:
     return {
         "hadoop.tmp.dir": scratch,
         "fs.s3a.buffer.dir": scratch,
-        "dfs.client.write.max-packets-in-flight": "16",  # 1 MB for each open file, and not 5
+        "dfs.client.write.max-packets-in-flight": "8",  # 0.5 MB for each open file, and not 5
     }
 
 
