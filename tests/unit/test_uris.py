@@ -8,7 +8,7 @@ import pytest
 
 from zoo_cluster import ConfigError
 from zoo_cluster.driver.spark import conf
-from zoo_cluster.storage import location, uris
+from zoo_cluster.storage import location, overwriting, plain_paths, uris
 from zoo_cluster.storage.filesystem import HadoopHandler
 from zoo_cluster.storage.hadoop import gateway
 from zoo_cluster.storage.hadoop.folder import HadoopFolder
@@ -61,6 +61,27 @@ def test_an_unknown_scheme_is_named_without_its_signature(connectors):
     with pytest.raises(ConfigError, match="no connector for ceph") as raised:
         uris.open_uri("ceph://pool/x?signature=hidden")
     assert "hidden" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("path", "is_plain"), [("hdfs:/data", False), ("s3://a", False), ("a:b/c", True), ("/a:/b", True)]
+)
+def test_a_uri_without_an_authority_is_no_plain_path(path, is_plain):
+    assert (plain_paths._plain(path) == path) is is_plain
+
+
+@pytest.mark.parametrize(
+    ("read", "emptied", "is_lost"),
+    [
+        ("/t", "/t/", True),
+        ("/t/a.csv", "/t", True),
+        ("/t", "/t/k=1", True),
+        ("/t", "/t/out", False),
+        ("/t2", "/t", False),
+    ],
+)
+def test_which_overwrites_would_delete_the_input(read, emptied, is_lost):
+    assert overwriting.overlaps(read, emptied) is is_lost
 
 
 def test_any_path_passes_unchanged():

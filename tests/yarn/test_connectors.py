@@ -97,6 +97,10 @@ class TestOnHdfs:
         assert ray.data.read_csv(f"hdfs://{HOME}/cs?/*").sum("id") == 4950
         assert len(gateways()) == 1
 
+        rows.write_parquet(f"hdfs:{HOME}/copy")
+        with pytest.raises(ValueError, match="would delete first"):
+            ray.data.read_parquet(f"hdfs:{HOME}/copy").write_parquet(f"hdfs://lab{HOME}/copy", mode="overwrite")
+        assert spark.read.parquet(f"{HOME}/copy").count() == 100
         with pytest.raises(ValueError, match="both hdfs://lab and viewfs://mounts"):
             ray.data.read_csv(["hdfs://lab/a", "viewfs://mounts/b"])
         with pytest.raises(FileNotFoundError, match="/no/such"):

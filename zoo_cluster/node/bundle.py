@@ -64,6 +64,7 @@ SHIPPED = (
     "storage.location",
     "storage.lookup",
     "storage.node_environment",
+    "storage.overwriting",
     "storage.plain_paths",
     "storage.program",
     "storage.remote",

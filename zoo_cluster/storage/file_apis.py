@@ -30,6 +30,7 @@ def install(resolver_module: str) -> None:
         "ray.data._internal.datasource_v2.interfaces.datasource_v2": _wrap_sources,
         "ray.data.datasource.datasink": _wrap_sinks,
         "ray.data": _wrap_table_readers,
+        "ray.data.dataset": _guard_overwrites,
         "ray.data.checkpoint.interfaces": _wrap_data_checkpoints,
         "ray.train._checkpoint": _wrap_checkpoints,
         "ray.train._internal.storage": _wrap_storage_context,
@@ -120,6 +121,14 @@ def _wrap_sinks(resolver: Any, module: ModuleType) -> None:
         _guard_unresolved_writes(resolver, sink_class)
 
     _for_each_subclass(module.Datasink, wrap)
+
+
+def _guard_overwrites(resolver: Any, module: ModuleType) -> None:
+    def check(arguments: Arguments) -> None:
+        resolver.refuse_own_input(arguments["self"], arguments["datasink"])
+
+    if patches.OWN_INPUT.available():
+        _edit_arguments(module.Dataset, "write_datasink", check)
 
 
 def _guard_unresolved_writes(resolver: Any, sink_class: Any) -> None:

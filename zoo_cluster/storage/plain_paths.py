@@ -18,15 +18,16 @@ import pyarrow.fs
 
 from ..node.linux.node_dir import MARKER
 from ..wire.messages.storage import Endpoint, Stat
-from . import disks, location, program, uris
+from . import disks, location, overwriting, program, uris
 from .filesystem import LocalOrServed, PlainPathHandler, open_folder
 from .remote import RemoteFolder
 
 LOCAL_SCHEME = re.compile("^local:(//)?")
-OTHER_SCHEME = re.compile("^(file:|[a-zA-Z][a-zA-Z0-9+.-]*://)")
+OTHER_SCHEME = re.compile("^(file:|[a-zA-Z][a-zA-Z0-9+.-]*://|[a-zA-Z][a-zA-Z0-9+.-]+:/)")  # as in hdfs:/data
 
 
 for_uri = uris.for_library
+refuse_own_input = overwriting.refuse_own_input
 
 
 def for_data(named: Any, writable: bool) -> tuple[Any, Any]:

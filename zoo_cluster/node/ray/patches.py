@@ -311,6 +311,15 @@ TUNNEL_JOB_AGENTS = Patch(
     without="with encryption, reading a job's output may send Ray's token between hosts in plain text",
     changes=("client_class.__init__",),
 )
+OWN_INPUT = Patch(
+    reason="Ray Data empties a folder that it overwrites, even if the Dataset has yet to read its rows from there.",
+    needs=(
+        "ray.data.dataset:Dataset.write_datasink(datasink)",
+        "ray.data._internal.logical.interfaces:LogicalPlan.sources",
+    ),
+    without="such a write deletes the rows",
+    changes=("Dataset.write_datasink",),
+)
 DATA_PATHS = Patch(
     reason="Ray Data takes a plain path for a folder that all nodes share, and writes to each node's own disk.",
     needs=(
