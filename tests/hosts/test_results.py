@@ -14,7 +14,7 @@ from zoo_cluster import ClusterError
 from zoo_cluster.driver.spark import arrow as spark_arrow
 from zoo_cluster.driver.spark import copies
 
-pytestmark = [pytest.mark.spark(python="full"), pytest.mark.slow, pytest.mark.spark35]
+pytestmark = [pytest.mark.spark(python="full"), pytest.mark.slow]
 ROWS = 600_000
 
 
@@ -48,6 +48,7 @@ def lose_executor(sc, host):
     wait_for(lambda: ports() != before and len(apps.hosts_of(sc)) == len(set(apps.hosts_of(sc))) == 2)
 
 
+@pytest.mark.spark35
 def test_a_dataframe_outlives_the_cluster_and_either_executor(sc, spark, start, monkeypatch):
     ctx = start(head="driver")
     ds = ctx.from_spark(numbers(spark))

@@ -75,7 +75,6 @@ sys.exit(10 + run)
 """
 
 
-@pytest.mark.spark35
 def test_run_lends_its_spark_and_repeats_after_a_change_for_free_and_after_a_failure_within_its_limit(tmp_path):
     (tmp_path / "helper.py").write_text("VALUE = 6")
     (script := tmp_path / "a job.py").write_text(JOB)

@@ -1,5 +1,6 @@
 """A command whose Spark ends under it fails, so that a service manager starts it again."""
 
+import re
 import signal
 import sys
 
@@ -34,4 +35,4 @@ def test_a_killed_jvm_makes_the_command_exit_with_1(tmp_path, subcommand, number
         jvm = next(each for each in psutil.Process(program.pid).children() if lab.name_of(each) == "java")
         jvm.send_signal(number)
         assert program.wait(60) == 1
-        wait_for(lambda: "Spark" in program.lines[-1] or "executor" in program.lines[-1], 10)
+        wait_for(lambda: re.search("zoo-cluster: .*(Spark|executor)", program.output), 10)  # PySpark may print after it

@@ -222,7 +222,9 @@ def test_work_that_can_never_run_is_reported_soon_and_once(work, words, autoscal
     world.ray.demand = []
     world.ray.placement_groups = []
     submit(world.run(20), work)
-    assert world.run(20).said("infeasible") == world.ray.told == [message]
+    assert world.run(20).ray.told == []  # no driver would hear it
+    world.ray.start_job("driver")
+    assert world.run(5).said("infeasible") == world.ray.told == [message]
 
 
 def test_a_large_cluster_too_reports_within_ten_seconds():

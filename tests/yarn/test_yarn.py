@@ -35,7 +35,7 @@ DYNAMIC = {
     ("mode", "conf"),
     [
         ("client", {}),
-        pytest.param("cluster", {}, marks=pytest.mark.yarn_smoke),
+        ("cluster", {}),
         ("client", DYNAMIC),
         ("cluster", DYNAMIC),
     ],

@@ -310,7 +310,8 @@ class GcsCalls:
         demand.follow_poll(self._store, earlier, state)
         self._end_orphans(node, state)
         self._withdraw_lapsed_request(node)
-        self._tell_drivers(node)
+        if earlier and earlier.jobs:  # a driver listens only a moment after its job has begun
+            self._tell_drivers(node)
 
     def _withdraw_lapsed_request(self, caller: Node) -> None:
         """Clears it in the GCS, where a later job's equal request could otherwise not be told from it."""
