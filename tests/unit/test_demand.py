@@ -228,7 +228,9 @@ def test_work_that_can_never_run_is_reported_soon_and_once(work, words, autoscal
 
 
 def test_a_large_cluster_too_reports_within_ten_seconds():
-    world = running(110).run(20)
+    world = running(110)
+    world.ray.start_job("driver")
+    world.run(20)
     world.ray.demand = cpus(1, each=2)
     assert len(world.run(9).ray.told) == 1
 
@@ -243,6 +245,7 @@ def test_a_requested_bundle_that_fits_no_node_is_reported_but_a_large_request_is
 
 def test_drivers_are_told_once_the_gcs_answers_again():
     world = running()
+    world.ray.start_job("driver")
     world.ray.order_error = "the GCS timed out"
     world.ray.demand = cpus(1, each=9)
     world.run(10).ray.order_error = None
