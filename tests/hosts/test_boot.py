@@ -80,7 +80,7 @@ def test_workers_get_the_spark_tasks_folder_and_py_files_but_not_its_thread_limi
 
 
 @pytest.mark.corner
-@pytest.mark.parametrize("fast_start", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fast_start", [True, pytest.param(False, marks=[pytest.mark.slow, pytest.mark.long])])
 def test_objects_spill_to_sparks_local_dirs(start, fast_start):
     ctx = start(object_store_memory="80MiB", fast_start=fast_start)
     node = work.members(ctx)[1]

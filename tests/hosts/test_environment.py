@@ -101,7 +101,6 @@ def test_empty_executors_get_what_tasks_import_and_nothing_else(sc, start, site,
 
 
 @on_empty
-@pytest.mark.spark35
 def test_dataframes_move_on_empty_executors_also_without_a_node_and_in_a_second_cluster(sc, start, baseline):
     spark = SparkSession(sc)
     for nodes in (1, 2):

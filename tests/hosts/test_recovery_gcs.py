@@ -119,7 +119,7 @@ def test_a_job_outlives_a_killed_gcs_a_frozen_one_and_the_heads_raylet(start, ca
 
 
 @slow
-@pytest.mark.parametrize("fast_start", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fast_start", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_a_head_on_the_driver_keeps_its_gcs_until_the_store_is_damaged(start, fast_start):
     ctx = start(gcs_restart=True, head="driver", fast_start=fast_start)
     _, worker, head = ctx.status().nodes

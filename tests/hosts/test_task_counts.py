@@ -32,6 +32,7 @@ def test_with_a_low_allocation_ratio_nodes_and_jobs_get_executors_and_give_them_
 
 
 @pytest.mark.skipif(pyspark.__version__.startswith("3."), reason="Spark Connect needs Spark 4")
+@pytest.mark.long
 def test_a_low_allocation_ratio_holds_up_nothing_under_spark_connect():
     script = """
     with RayContext(spark, num_ray_nodes=2) as ctx:

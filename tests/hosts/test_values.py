@@ -109,7 +109,6 @@ def test_random_frames_come_back_the_same(sc, spark, start, shared_folder):
         assert_same(streamed, df)
 
 
-@pytest.mark.spark35
 def test_awkward_columns_come_back_the_same_also_through_parquet(spark, start, shared_folder):
     class Identity:
         async def __call__(self, batch):

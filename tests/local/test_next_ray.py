@@ -78,6 +78,7 @@ def test_a_fast_start_and_a_drivers_patch_that_fail_despite_their_checks_are_lef
     assert (costs, output.count("failed a trial")) == ([patches.GATE_CALLS.without, patches.EXPLAIN_OUTAGE.without], 2)
 
 
+@pytest.mark.long
 def test_a_node_whose_forked_workers_cannot_run_falls_back(sc, next_ray):
     next_ray.edit("__init__.py", r"\Z", "\nimported_by = __import__('os').getpid()\n")
     refusal = "\n    assert ray.imported_by == __import__('os').getpid()"

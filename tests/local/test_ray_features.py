@@ -28,7 +28,7 @@ def check_runtime_env(ctx, folder):
     assert work.on_every_node(ctx, look, runtime_env={"env_vars": {"A": "b"}}) == [("shipped", 3, "b", "yes")] * 2
 
 
-@pytest.mark.parametrize("way", ["fast", "public", "unknown ray"])
+@pytest.mark.parametrize("way", ["fast", "public", pytest.param("unknown ray", marks=pytest.mark.long)])
 def test_runtime_env_logs_and_recovery_work_on_each_way_to_start(sc, tmp_path, capfd, baseline, way):
     from zoo_cluster import RayContext
 
