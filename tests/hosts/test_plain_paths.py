@@ -68,9 +68,10 @@ def test_ray_data_reads_and_writes_the_programs_files(start, sc, home, shared):
     assert len(os.listdir("csv")) == len(os.listdir(shared / "csv")) == 4
     (shared / "csv/link.csv").symlink_to(home / "data/a.csv")
     assert len(ray.data.read_text(shared / "csv").take_all()) == 4 + 8 + 3
-    for own_input in (ray.data.read_parquet("out"), read_csv("data").union(read_csv(home / "csv")).limit(5)):
-        with pytest.raises(ValueError, match="would delete first"):
-            own_input.write_csv(home, mode="overwrite")
+    with pytest.raises(ValueError, match="would delete first"):
+        ray.data.read_parquet("out").write_parquet(home / "out", mode="overwrite")
+    with pytest.raises(ValueError, match="would delete first"):
+        read_csv("data").union(read_csv(home / "csv")).limit(5).write_csv("csv", mode="overwrite")
     read_csv("csv").materialize().write_csv("csv", mode="overwrite")
     assert read_csv("csv").count() == 8
     subprocess.run([sys.executable, "-c", SECOND_DRIVER], check=True)
