@@ -118,7 +118,7 @@ def test_a_node_preloads_what_a_worker_has_imported_if_that_is_known_to_be_safe(
     assert ask(forked, "threads") == ask(stock, "threads")
     ray.kill(stock)
     assert not {*ask(forked, "draw")} & {*ask(probe({}, num_cpus=1), "draw")}
-    assert work.messages(ctx, "warning") == []
+    assert "without preload" not in ctx.logs(0).files["node.log"]
 
 
 def test_an_empty_preload_turns_that_off(start):

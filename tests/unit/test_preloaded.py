@@ -54,6 +54,14 @@ seeded = [random.Random(1), numpy.random.RandomState(1), numpy.random.default_rn
     assert first[1] == second[1]
 
 
+@pytest.mark.corner
+def test_workers_draw_different_ids_from_ray_or_are_not_forked(in_two_workers):
+    first, second = in_two_workers("import ray.data, ray.train, ray.tune", "ray.PlacementGroupID.from_random().hex()")
+    assert first != second
+    outcome = in_two_workers("import ray; ray.UniqueID.from_random()", "ray.UniqueID.from_random().hex()")
+    assert "draws a random value" in outcome or outcome[0] != outcome[1]  # a newer Ray seeds anew after a fork
+
+
 def test_a_fixed_seed_of_the_global_generators_is_kept(in_two_workers):
     source = "import random, numpy; random.seed(1); numpy.random.seed(1)"
     expected = (0.13436424411240122, 0.417022004702574)

@@ -85,7 +85,7 @@ class ForkableImports:
         gc.collect()  # closes the files that only garbage holds
         if obstacle := self._leftovers.obstacle():
             return obstacle
-        if self._seeds.has_drawn():
+        if self._seeds.has_drawn() or _ray_id_in_a_child() == _ray_id_in_a_child():
             return "draws a random value, which would be the same in all forked workers"
         return None
 
@@ -207,6 +207,7 @@ class _Seeds:
             (random, "_urandom", self._noting(os.urandom)),  # behind `secrets`, and so behind NumPy's seeds
             (tempfile, "mkdtemp", self._noting(tempfile.mkdtemp)),
             (tempfile, "mkstemp", self._noting(tempfile.mkstemp)),
+            (sys.modules["ray.actor"], "ActorClassID", _UnseedingClassId),
         ]
         with ExitStack() as undo:
             for owner, name, wrapper in wrappers:
@@ -264,6 +265,30 @@ class _Seeds:
 
     def _is_drawn(self, entropy: object) -> bool:
         return isinstance(entropy, int) and entropy in self._numpy_entropy
+
+
+class _UnseedingClassId:
+    """`@ray.remote` on a class would seed Ray's native generator of ids, which nothing can seed again after a fork."""
+
+    @staticmethod
+    def from_random() -> Any:
+        kind = sys.modules["ray"].ActorClassID
+        return kind(os.urandom(kind.size()))
+
+
+def _ray_id_in_a_child() -> bytes:
+    """Two children draw the same one if that generator was seeded before they were forked."""
+    reader, writer = os.pipe()
+    child = os.fork()
+    if child == 0:
+        try:
+            os.write(writer, sys.modules["ray"].UniqueID.from_random().binary())
+        finally:
+            os._exit(0)
+    os.close(writer)
+    os.waitpid(child, 0)
+    with open(reader, "rb") as pipe:
+        return pipe.read()
 
 
 def _has_advanced(generator: Any) -> bool:
