@@ -11,12 +11,10 @@ Ray's GCS are made by an agent. Spark, the user's hooks and their log handlers a
 import queue
 import socket
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 
 from ..environment.source import Source
 from ..wire import codec, network
@@ -272,6 +270,6 @@ def _certifier(orders: messages.ControllerOrders) -> Callable[[str], Certificate
     if key is None:
         return None
     sys.path.extend(orders.python.library_folders)  # for `cryptography`
-    load = partial(import_module, ".authority", __package__)
-    threading.Thread(target=load, daemon=True).start()  # that is slow, and Spark need not wait for it
-    return lambda ip: load().issue(key, [ip])
+    from . import authority
+
+    return lambda ip: authority.issue(key, [ip])
