@@ -130,6 +130,13 @@ def test_awkward_columns_come_back_the_same_also_through_parquet(spark, start, s
     assert_same(ctx.to_spark(read.map_batches(lambda batch: batch)), keyed)
     assert read.filter(expr=col("key") == 1).count() == 5
 
+    cities = ["São Paulo", "東京/%C3%A9"]
+    ray.data.from_items([{"city": city, "n": 1} for city in cities]).write_parquet(
+        f"{shared_folder}/cities", partition_cols=["city"]
+    )
+    assert sorted(row.city for row in spark.read.parquet(f"{shared_folder}/cities").collect()) == cities
+    assert sorted(row["city"] for row in read_parquet(f"{shared_folder}/cities").take_all()) == cities
+
 
 def test_values_are_kept_wherever_a_dataset_goes(spark, start):
     @ray.remote(num_cpus=0)

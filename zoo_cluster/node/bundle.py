@@ -65,6 +65,7 @@ SHIPPED = (
     "storage.lookup",
     "storage.node_environment",
     "storage.overwriting",
+    "storage.partition_names",
     "storage.plain_paths",
     "storage.program",
     "storage.remote",

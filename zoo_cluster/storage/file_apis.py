@@ -5,6 +5,7 @@ Each place gets a path and a `filesystem`, as a user could have passed them. The
 The wrappers stay for the life of the process, and change nothing while it has no cluster.
 """
 
+import copy
 import functools
 import inspect
 import sys
@@ -118,9 +119,18 @@ def _wrap_sources(resolver: Any, module: ModuleType) -> None:
 def _wrap_sinks(resolver: Any, module: ModuleType) -> None:
     def wrap(sink_class: Any) -> None:
         _wrap_data_class(resolver, True, sink_class)
+        if sink_class.__name__ == "ParquetDatasink":
+            _edit_arguments(sink_class, "write", functools.partial(_respell_partitions, resolver))
         _guard_unresolved_writes(resolver, sink_class)
 
     _for_each_subclass(module.Datasink, wrap)
+
+
+def _respell_partitions(resolver: Any, arguments: Arguments) -> None:
+    sink = arguments["self"]
+    if getattr(sink, "partition_cols", None) and hasattr(sink.filesystem, "handler"):
+        sink = arguments["self"] = copy.copy(sink)  # the guard below must find Ray's file system at the next write too
+        sink.filesystem = resolver.readable_by_spark(sink.filesystem, sink.partition_cols)
 
 
 def _guard_overwrites(resolver: Any, module: ModuleType) -> None:

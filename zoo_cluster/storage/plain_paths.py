@@ -18,7 +18,7 @@ import pyarrow.fs
 
 from ..node.linux.node_dir import MARKER
 from ..wire.messages.storage import Endpoint, Stat
-from . import disks, location, overwriting, program, uris
+from . import disks, location, overwriting, partition_names, program, uris
 from .filesystem import LocalOrServed, PlainPathHandler, open_folder
 from .remote import RemoteFolder
 
@@ -27,6 +27,7 @@ OTHER_SCHEME = re.compile("^(file:|[a-zA-Z][a-zA-Z0-9+.-]*://|[a-zA-Z][a-zA-Z0-9
 
 
 for_uri = uris.for_library
+readable_by_spark = partition_names.readable_by_spark
 refuse_own_input = overwriting.refuse_own_input
 
 
