@@ -6,24 +6,21 @@ so that no secret crosses the network. That node ends with the client's link, an
 """
 
 import atexit
-import functools
-import logging
 import os
-import signal
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from .cluster import Cluster, ClusterCalls, listen_for
 from .driver import connection_file as files
-from .driver import discovery
+from .driver import discovery, own_init
 from .driver.discovery import ClusterRecord
 from .driver.handle import PATIENT_TIMEOUT_S, LastingHandle
 from .driver.ray import driver, environment, session_gates
-from .driver.ray_session import RaySession, Role
+from .driver.ray_session import Role
 from .driver.spark import borrowing
 from .driver.spark.application import Application
 from .driver.spark.classic import SparkApp
@@ -180,7 +177,8 @@ class ScriptCluster(AttachedCluster):
         cluster = cls.current = cls(discovery.find(None), None, {"namespace": None})  # as on a laptop
         cluster.session.hand_over()
         cluster.attach()
-        redirect_init(cluster.session, cluster.await_ray)
+        # It is never undone: after the cluster's end, Ray's own init would start a local one.
+        own_init.redirect(cluster.session, cluster.await_ray, lambda: {"namespace": None})
 
     def differences(self, given: Mapping[str, Any]) -> list[str]:
         """Names the parsed settings that this cluster does not meet. Those that may hold secrets are in its spec."""
@@ -237,45 +235,3 @@ def attach(
         attached.attach()
         attached.detach_at_shutdown()
         return Attachment(attached)
-
-
-def redirect_init(session: RaySession, await_ray: Callable[[], None]) -> None:
-    """Makes a script's own `ray.init()` connect through the session.
-
-    So the script gets the driver's raylet, a connect that ends if the head dies meanwhile, and a new session after
-    that. Any other address than the cluster's is left to Ray, and so is the init of a forked child.
-    """
-    import ray
-
-    plain_init = ray.init
-    own_pid = os.getpid()
-
-    @functools.wraps(plain_init)
-    def init(address: str | None = None, **keywords: Any) -> Any:
-        is_for_the_cluster = address in (None, "auto", os.environ.get("RAY_ADDRESS"))
-        if not is_for_the_cluster or session.is_on_own_thread or driver.is_connected() or os.getpid() != own_pid:
-            return plain_init(address, **keywords)
-        await_ray()
-        try:
-            session.renew({"namespace": None, **keywords})
-        except ClusterError as error:
-            raise (error.__cause__ or error) from None  # what Ray raises for a wrong keyword
-        return _context_of_session(plain_init)
-
-    ray.init = init
-
-
-def _context_of_session(plain_init: Callable[..., Any]) -> Any:
-    """Returns what `ray.init` does. Asking a second time is the public way to get it.
-
-    That also makes SIGTERM an orderly exit, as on a laptop. But a handler of the script's own stays.
-    """
-    own_handler = signal.getsignal(signal.SIGTERM)
-    disabled_level = logging.root.manager.disable
-    logging.disable(max(disabled_level, logging.INFO))
-    try:
-        return plain_init(ignore_reinit_error=True, configure_logging=False)
-    finally:
-        logging.disable(disabled_level)
-        if callable(own_handler) and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, own_handler)

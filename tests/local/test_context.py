@@ -50,6 +50,10 @@ def test_keywords_reach_ray_and_a_session_or_none_will_do(sc):
         ctx = RayContext(given)
         ctx.init(driver_cores=1, namespace="mine", runtime_env={"env_vars": {"B": "2"}})
         try:
+            if given is None:  # a laptop's program follows, whose keywords go on top
+                ray.init(log_to_driver=False)
+                with pytest.raises(RuntimeError, match="twice"):
+                    ray.init()
             assert (ray.get_runtime_context().namespace, ray.cluster_resources()["CPU"]) == ("mine", 5)
             assert work.on_every_node(ctx, lambda: os.environ["B"]) == ["2"]
         finally:
@@ -60,6 +64,7 @@ def test_keywords_reach_ray_and_a_session_or_none_will_do(sc):
 def test_running_the_init_cell_again_reuses_the_cluster_or_says_to_stop_it(sc, start):
     first = start(num_ray_nodes=2, pre_hook=lambda: None)
     actor = work.actor_on(work.members(first)[1])
+    ray.init(ignore_reinit_error=True, namespace="too late")  # it must not end the actor
     again = start(num_ray_nodes=2, pre_hook=lambda: None)
     assert again.init() == first.init()
     with pytest.raises(ConfigError, match="differ from it: num_ray_nodes, pre_hook. Stop it first"):
@@ -69,7 +74,8 @@ def test_running_the_init_cell_again_reuses_the_cluster_or_says_to_stop_it(sc, s
     ray.shutdown()
     assert ray.get(ray.put(1)) == 1
     ray.shutdown()
-    ray.init()
+    with pytest.warns(UserWarning, match="ignores num_cpus"):
+        ray.init(num_cpus=64)
     assert ray.get_runtime_context().gcs_address == first.redis_address
     with pytest.raises(ConfigError, match=r"Stop it first, with RayContext.get\(\).stop\(\)"):
         (changed := RayContext(first.sc, num_ray_nodes=3)).init()

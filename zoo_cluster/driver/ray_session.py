@@ -64,6 +64,7 @@ class RaySession:
         self.last_error: Exception | None = None
 
         # What the user has asked for.
+        self.is_unused = False  # it was connected for a program that has not called Ray yet
         self._is_handed_over = False
         self._is_renewing = False
         self._spared_thread: int | None = None
@@ -183,6 +184,7 @@ class RaySession:
     def _before_ray_call(self) -> None:
         if self.is_on_own_thread:
             return
+        self.is_unused = False
         if os.getpid() != self._pid:
             if self._ray.is_connected():  # by a ray.init() of its own: the inherited session is dropped at the fork
                 return
