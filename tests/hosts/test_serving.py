@@ -41,7 +41,7 @@ def test_serve_answers_the_driver_before_and_after_a_node_is_replaced(start):
 
     try:
         serve.run(where.bind())
-        assert fetch(through_head) == old.ray_node_id
+        assert fetch(through_head) == fetch("localhost:8000") == old.ray_node_id
         assert wait_for(lambda: fetch(through_node)) == old.ray_node_id
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection((head.node_ip, 8000))
@@ -53,6 +53,7 @@ def test_serve_answers_the_driver_before_and_after_a_node_is_replaced(start):
     finally:
         serve.shutdown()
         ray.kill(holder)
+    socket.create_server(("127.0.0.1", 8000)).close()
 
     ctx.stop()
     host, port = through_head.split(":")
