@@ -11,6 +11,7 @@ from measuring import ROUNDS, print_table, spread
 NAMES = ("zoo_cluster", "ray.util.spark", "ray start")
 FIGURES = {
     "start": ("Start, s", 2),
+    "dashboard": ("Start, until the dashboard has answered too, s", 2),
     "memory": ("Idle memory (PSS), MB", 0),
     "stop": ("Stop, until no process is left, s", 2),
     "left": ("Processes left 5 s after the stop", 0),

@@ -10,6 +10,7 @@ import secrets
 import subprocess
 import sys
 import time
+import urllib.request
 from contextlib import suppress
 from statistics import median
 
@@ -105,6 +106,11 @@ def start(contender):
     ray.get([on(node_id, nothing) for node_id in workers()])
 
 
+def fetch_dashboard(ctx):
+    """Ours returns from its start before the dashboard is up."""
+    urllib.request.urlopen(ctx.status().dashboard_url, timeout=60).close()
+
+
 def tasks_per_second():
     return 1500 / timed(lambda: ray.get([nothing.remote() for _ in range(1500)]))
 
@@ -158,6 +164,8 @@ def main():
             for line in sys.stdin:
                 print("FIGURE", measure(*line.split()), flush=True)
             return
+        if NAME == "zoo_cluster" and DASHBOARD:
+            figures["dashboard"] = figures["start"] + timed(lambda: fetch_dashboard(contender.ctx))
         if NAME == "zoo_cluster":
             figures["steps"] = contender.ctx._cluster.startup.timeline()
         time.sleep(3)

@@ -1,21 +1,24 @@
 """A user's whole job, beside ray.util.spark with Parquet files. Each round has a new driver process.
 
 The job: start, features from Spark, XGBoost under Ray Train with checkpoints, scoring, results in Spark, stop.
+`whole_job.py rows` compares ours with itself at ten times the rows.
 """
 
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
 import time
 from statistics import median
 
-from measuring import ROUNDS, print_table, spark_with_executors_up, spread
+from measuring import MB, ROUNDS, print_table, spark_with_executors_up, spread
 
-OURS = ("zoo_cluster",)
+OURS = "zoo_cluster"
 PEERS = ("ray.util.spark", "with our poll interval")
 ROWS = 200_000
+MEMORY = "driver's memory"
 FEATURES = [f"x{number}" for number in range(20)]
 
 
@@ -80,16 +83,18 @@ def train_and_score(cluster, dataset, note):
     return cluster.to_spark(dataset.map_batches(score, batch_format="pandas"))
 
 
-def one_round(name):
-    """Returns the seconds of each step."""
+def one_round(name, row_count):
+    """Returns the seconds of each step, and the MB by which the driver's peak of memory has grown."""
     import ray.train.xgboost  # noqa: F401  a script's imports are the same for both
     from pyspark.sql import SparkSession
 
     conf = {"spark__executorEnv__RAY_AUTH_MODE": "disabled"} if name in PEERS else {}
     spark = SparkSession(spark_with_executors_up(**conf))
-    rows = spark.range(ROWS, numPartitions=4).selectExpr(*(f"rand({n}) {x}" for n, x in enumerate(FEATURES)))
+    rows = spark.range(row_count, numPartitions=4).selectExpr(*(f"rand({n}) {x}" for n, x in enumerate(FEATURES)))
     rows = rows.selectExpr("*", "int(x0 + x1 > 1) label")
     steps = {}
+    memory_before = peak_memory()
+    begun_at = time.time()
     begun = time.perf_counter()
 
     def note(step):
@@ -103,36 +108,50 @@ def one_round(name):
         cluster.stop()
         right = scores.where("label = int(score > 0.5)").count()
         note("scoring, stop and results")
-    assert right > 0.95 * ROWS, right
-    return steps | {"all": sum(steps.values())}
+    assert right > 0.95 * row_count, right
+    return steps | {"all": sum(steps.values()), MEMORY: peak_memory() - memory_before, "begun at": begun_at}
 
 
-def in_new_process(name):
+def peak_memory():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / MB
+
+
+def in_new_process(name, row_count=ROWS):
     env = dict(os.environ)
     if name in PEERS:
         env["RAY_AUTH_MODE"] = "disabled"  # it does not start otherwise
     if name == "with our poll interval":
         env["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.05"
-    ended = subprocess.run([sys.executable, __file__, name], env=env, capture_output=True, text=True)
+    ended = subprocess.run([sys.executable, __file__, name, str(row_count)], env=env, capture_output=True, text=True)
     if "FIGURES " not in ended.stdout:
         sys.exit(f"{name} failed:\n{ended.stderr[-4000:]}")
     return json.loads(ended.stdout.partition("FIGURES ")[2].splitlines()[0])
 
 
-def main():
-    rounds = [{name: in_new_process(name) for name in OURS + PEERS} for _ in range(ROUNDS)]
+def compare(contenders):
+    """Prints each step of each, and returns the medians of the whole by column."""
+    rounds = [{column: in_new_process(*job) for column, job in contenders.items()} for _ in range(ROUNDS)]
 
-    def seconds(name, step="all"):
-        return [each[name][step] for each in rounds]
+    def values(column, step):
+        return [each[column][step] for each in rounds]
 
-    rows = [[step, *(spread(seconds(name, step), 1) for name in OURS + PEERS)] for step in rounds[0][OURS[0]]]
-    for peer in PEERS:
-        ratios = [f"{median(seconds(name)) / median(seconds(peer)):.2f}" for name in OURS]
-        rows.append([f"ratio to {peer}", *ratios, "", ""])
-    print_table(["Seconds", *OURS, *PEERS], rows)
+    steps = [step for step in next(iter(rounds[0].values())) if step != "begun at"]
+    rows = [[step, *(spread(values(column, step), 1) for column in contenders)] for step in steps]
+    print_table(["Seconds, and MB", *contenders], rows)
+    return {column: median(values(column, "all")) for column in contenders}
 
 
-if __name__ == "__main__" and sys.argv[1:]:
-    print("FIGURES", json.dumps(one_round(sys.argv[1])), flush=True)
-elif __name__ == "__main__":
-    main()
+def main(arguments):
+    if arguments == ["rows"]:
+        compare({f"{count:,} rows": (OURS, count) for count in (ROWS, 10 * ROWS)})
+    elif arguments:
+        name, row_count = [*arguments, ROWS][:2]
+        print("FIGURES", json.dumps(one_round(name, int(row_count))), flush=True)
+    else:
+        seconds = compare({name: (name,) for name in (OURS, *PEERS)})
+        for peer in PEERS:
+            print(f"Ratio to {peer}: {seconds[OURS] / seconds[peer]:.2f}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -23,7 +23,7 @@ from .data.streaming.service import Streaming
 from .driver import node_check
 from .driver.forwarder import PortForwards
 from .driver.handle import LastingHandle
-from .driver.ray import driver, subscriptions
+from .driver.ray import driver, serve_ports, subscriptions, worker_queries
 from .driver.ray.call_gate import FORKED_CHILD
 from .driver.ray_driver import RayDriver
 from .driver.ray_session import RaySession, Role
@@ -35,7 +35,7 @@ from .environment.program import Program
 from .storage import node_environment
 from .storage.location import Storage
 from .storage.lookup import ClusterStorage
-from .view.logs import NodeLogs
+from .view.logs import NodeLogs, WorkerLogs
 from .view.progress import ProgressBar
 from .view.status import Status
 from .wire import groups, network, parsers
@@ -131,6 +131,7 @@ class Cluster(ABC):
     def _follow(self) -> None:
         """From now on the Ray session follows the cluster. Its thread must have been started."""
         self.resources.callback(self.forwards.close)
+        serve_ports.watch(self.forwards.mirror, self.resources)
         self.resources.callback(self.streaming.close)
         self.resources.callback(self.data.stop)
         self.data.start()
@@ -214,13 +215,31 @@ class ClusterCalls:
             return []
         return self._cluster.handle.request(api.GetEvents()).events
 
-    def logs(self, rank: int | str = 0, *, previous: bool = False) -> NodeLogs:
-        """The end of a node's output and of Ray's log files there, as text whose `files` has them by name.
+    def logs(
+        self,
+        rank: int | str | BaseException | None = None,
+        *,
+        previous: bool = False,
+        task: Any = None,
+        actor: Any = None,
+    ) -> NodeLogs | WorkerLogs:
+        """The last output of a worker or of a node, as text. In the cluster's driver it also works after `stop()`.
 
-        `rank` may also be "driver" or a node's id. `previous` gives the last output of the rank's last failure.
+        For a worker, give one of Ray's exceptions; or a `task` by name, id or ObjectRef; or an `actor` by name, class,
+        id or handle. Of several that match, it is the last that died, or else the latest.
+
+        For a node, give a rank (by default 0), "driver" or a node's id. `files` has Ray's log files by name.
+        `previous` gives the last output of the rank's last failure.
         """
-        request = api.GetLogs(_node_name(rank), bool(previous))
-        return NodeLogs(self._require_started().handle.request(request).files)
+        handle = self._require_started().handle
+        if sum(each is not None for each in (rank, task, actor)) > 1:
+            raise ConfigError("logs takes only one of a rank, an error, task= and actor=.")
+        if task is None and actor is None and not isinstance(rank, BaseException):
+            return NodeLogs(handle.request(api.GetLogs(_node_name(rank or 0), bool(previous))).files)
+        if previous:
+            raise ConfigError("previous=True goes with a rank. Of a task or an actor, logs gives the last that died.")
+        query = worker_queries.of_error(rank) if isinstance(rank, BaseException) else worker_queries.of(task, actor)
+        return WorkerLogs(handle.request(api.GetWorker(query)))
 
     # Steering it. Each returns after the controller has acted, so that the next status() shows it.
 

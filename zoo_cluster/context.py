@@ -14,6 +14,7 @@ from .driver.spark import app as spark_app
 from .node.linux import node_dir
 from .owner import InitArguments, OwnedCluster
 from .process import ProcessInfo, ProcessMonitor
+from .view.card import card
 from .view.monitor import ClusterMonitor
 from .wire import parsers
 from .wire import settings as model
@@ -194,7 +195,7 @@ class RayContext(ClusterCalls):
         return f"<RayContext: {headline}>"
 
     def _repr_html_(self) -> str:
-        return self.status()._repr_html_()
+        return card(self.status(), status_url=self.status_url)
 
     def _read_settings_early(self) -> model.Settings:
         """So that a wrong one is reported where the context is made. init() reads them again."""

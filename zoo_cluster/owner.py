@@ -23,7 +23,7 @@ from typing import Any, ClassVar
 
 from .cluster import Cluster, listen_for
 from .controller.event_log import make_run_folder
-from .driver import discovery, exit_hooks
+from .driver import discovery, exit_hooks, own_init
 from .driver.cluster_spec import DropInOptions, build_cluster_spec, check_driver, driver_share, make_authority
 from .driver.config import ConfigWatcher, SettingsSources
 from .driver.controller_process import ControllerProcess
@@ -44,6 +44,7 @@ from .node.linux import procs
 from .storage import grants, location, node_environment
 from .storage.hadoop import driver_jvm
 from .storage.lookup import ClusterStorage
+from .view import links
 from .view.status import Status
 from .wire import RELEASE, acceptor, network
 from .wire import settings as model
@@ -107,7 +108,8 @@ class OwnedCluster(Cluster):
             self._launcher = self._make_launcher(spec, app.driver_ip(settings.driver_host))
             self.status_url = _page_url(self._sockets.get("page"), self._page_token)
             self._dashboard = Forwarder(self._find_dashboard, listener=dashboard_port)
-            self.dashboard_url = self._dashboard.url
+            self.dashboard_url = links.for_browser(f"http://{self._dashboard.address}/")
+            self._display = StartDisplay(self.status_url)
 
             record = ClusterRecord(spec.cluster_id, os.getpid(), spec.driver_port, spec.secret, RELEASE, settings.name)
             handle = ControllerProcess(record, self._launcher, verbose=settings.verbose)
@@ -165,7 +167,7 @@ class OwnedCluster(Cluster):
 
     def start(self) -> None:
         """Returns when a task has run on every node. If it raises, nothing is left."""
-        show = StartDisplay()
+        show = self._display
         try:
             OwnedCluster.latest = self
             exit_hooks.add(self.stop)
@@ -175,6 +177,8 @@ class OwnedCluster(Cluster):
                 raise startup.explain_failure()
             show(self.snapshot(), "")
             self._has_started = True
+            if self.arguments.drop_in == DropInOptions():  # the drop-in leaves the whole session to Ray's own init
+                self._accept_own_init()
             for advice in filter(None, [startup.describe_failed_nodes(), *self.handle.progress().advice]):
                 warnings.warn(advice, stacklevel=5)
         except BaseException:
@@ -187,6 +191,18 @@ class OwnedCluster(Cluster):
             print("\n".join(["The start, in seconds:", *steps]))
         if self.settings.include_webui:
             say(f"Ray's dashboard is at {self.dashboard_url} (it asks for ctx.token)")
+            if tunnel := links.tunnel_advice([self.dashboard_url]):
+                say(tunnel)
+
+    def _accept_own_init(self) -> None:
+        def await_ray() -> None:
+            self.wait.until(lambda progress: True, self.settings.start_timeout, "Ray was not back")
+
+        self.session.is_unused = True  # the start's own tasks do not count
+        undo = own_init.redirect(self.session, await_ray, lambda: self.arguments.ray_init_keywords)
+        self.resources.callback(undo)
+        if not self.is_running:  # another thread has stopped it meanwhile
+            undo()
 
     def _launch(self) -> Startup:
         self.startup = Startup(self.handle, self.session, self.settings.start_timeout)
@@ -256,6 +272,7 @@ class OwnedCluster(Cluster):
                 raise
             raise ClusterError(f"The new {changed} does not work, so the earlier arguments stay: {error}") from error
         self.arguments = replace(self.arguments, ray_init_keywords=keywords)
+        self.session.is_unused = True
 
     def await_client_server(self) -> Target:
         """Returns where Ray's client server listens, or its usual port if it was not started."""
@@ -298,6 +315,8 @@ class OwnedCluster(Cluster):
                 self._hooks.save(notice)
             case api.MembershipSettled():
                 self._hooks.membership_settled(notice.snapshot)
+            case api.WorkerDied() if self._display.in_notebook:
+                self._display(self.snapshot(), "")
             case api.ClientLeft():
                 self.data.delete_blocks(notice.block_prefix)
             case api.ClusterEnded():

@@ -1,7 +1,9 @@
 import datetime as dt
 import os
+import signal
 import sys
 import threading
+import time
 from dataclasses import replace
 from decimal import Decimal
 
@@ -280,3 +282,35 @@ def test_another_application_needs_no_slot_and_no_executor_of_the_clusters(spark
     assert preferred == {node.executor}
     doubled = ctx.map_batches(back, lambda batch: {"id": batch["id"] * 2}, schema="id long")
     assert doubled.groupBy().sum().first()[0] == 999_000
+
+
+def test_a_long_conversion_shows_its_progress_and_an_interrupt_cancels_its_work(sc, spark, start, capfd):
+    def interrupt_at_bar(step):
+        shown = []
+        wait_for(lambda: shown.append(capfd.readouterr().err) or step in "".join(shown))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def stall(batches):
+        time.sleep(600)
+        yield from batches
+
+    ctx = start()
+    own_jobs = set(sc.statusTracker().getActiveJobsIds())
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # as a notebook has it, in place of PySpark's
+    try:
+        threading.Thread(target=interrupt_at_bar, args=["0 of 2 tasks to hand a DataFrame to Ray"]).start()
+        with pytest.raises(KeyboardInterrupt):
+            ctx.from_spark(spark.range(2, numPartitions=2).mapInArrow(stall, "id long"))
+        wait_for(lambda: set(sc.statusTracker().getActiveJobsIds()) <= own_jobs)
+
+        def interrupt_when_busy():
+            wait_for(lambda: ctx.status().used_cpus)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+        threading.Thread(target=interrupt_when_busy).start()
+        with pytest.raises(KeyboardInterrupt):
+            ctx.to_spark(ray.data.range(1).map(lambda row: [time.sleep(0.1) for _ in range(6000)]))
+        wait_for(lambda: not ctx.status().used_cpus)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert ctx.to_spark(ctx.from_spark(spark.range(5))).count() == 5

@@ -1,10 +1,13 @@
 """A forked worker beside one that has a new interpreter, as stock Ray's have."""
 
+import sys
 import uuid
 
 import pytest
 import ray
 from support import wait_for, work
+
+from zoo_cluster.driver.ray import driver
 
 pytestmark = [pytest.mark.slow, pytest.mark.corner]
 STOCK = {"PYTHON_NOT_FORKED": "1"}  # an interpreter reads such names as it starts, so its workers get a new one
@@ -15,18 +18,15 @@ PRELOAD = ["numpy.random", "pandas", "pyarrow", "sklearn.cluster"]
 def make_probe():
     class Probe:
         def is_forked(self):
-            import sys
 
             return "zoo_cluster.node.forkserver" in sys.modules
 
         def has(self, module):
-            import sys
 
             return module in sys.modules
 
         def surroundings(self):
             import os
-            import sys
 
             return dict(os.environ), os.getcwd(), sys.path
 
@@ -92,6 +92,12 @@ def test_a_forked_worker_behaves_as_a_new_one(start, tmp_path):
     assert work.messages(ctx, "warning") == []
 
 
+@pytest.fixture(autouse=True)
+def as_a_driver_of_ray_core(monkeypatch):
+    """Other tests have imported Ray's libraries into this process."""
+    monkeypatch.setattr(driver, "RAY_LIBRARIES", ())
+
+
 def new_worker_has(module, env_vars=()):
     actor = probe(dict(env_vars), num_cpus=1)
     assert ask(actor, "is_forked")
@@ -119,6 +125,20 @@ def test_a_node_preloads_what_a_worker_has_imported_if_that_is_known_to_be_safe(
     ray.kill(stock)
     assert not {*ask(forked, "draw")} & {*ask(probe({}, num_cpus=1), "draw")}
     assert "without preload" not in ctx.logs(0).files["node.log"]
+
+
+def test_a_node_preloads_what_the_driver_has_imported_before_any_worker_does(start, monkeypatch):
+    import sklearn.linear_model  # noqa: F401  with SciPy
+
+    monkeypatch.undo()
+    ctx = start(num_ray_nodes=1, ray_node_cpu_cores=2)
+    wait_for(lambda: new_worker_has("ray.train"))
+    assert new_worker_has("scipy.stats")
+    assert not new_worker_has("sklearn")
+    forked, stock = probe({}, num_cpus=1), probe(STOCK, num_cpus=1)
+    assert comparable(forked) == comparable(stock)
+    assert ask(forked, "threads") == ask(stock, "threads")
+    assert "without preload" not in ctx.logs(0).files["node.log"] + ctx.logs("driver").files.get("node.log", "")
 
 
 def test_an_empty_preload_turns_that_off(start):
@@ -154,7 +174,6 @@ def test_an_actor_imports_arrow_only_to_use_it_and_then_behaves_as_a_new_one(sta
 def make_task():
     def task(uses_numpy):
         import os
-        import sys
 
         had_numpy = "numpy" in sys.modules
         threads = None

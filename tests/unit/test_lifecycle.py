@@ -13,6 +13,7 @@ from support import wait_for
 from support.crowd import Crowd, CrowdLauncher
 
 from zoo_cluster import RayContext, StartupError, cluster, context, owner
+from zoo_cluster.driver.handle import LastingHandle
 from zoo_cluster.driver.ray import driver
 from zoo_cluster.driver.spark.application import Application
 from zoo_cluster.driver.spark.classic import SparkApp
@@ -143,7 +144,9 @@ def test_a_taken_status_port_is_named_and_leaves_no_port_open(new_context):
             ctx.init()
 
 
-@pytest.mark.parametrize(("part", "name"), [(owner.OwnedCluster, "start"), (subprocess, "Popen"), (api, "Subscribe")])
+@pytest.mark.parametrize(
+    ("part", "name"), [(owner.OwnedCluster, "start"), (subprocess, "Popen"), (LastingHandle, "subscribe")]
+)
 def test_an_interrupt_early_in_init_leaves_a_stopped_cluster(new_context, monkeypatch, part, name):
     def interrupt(*arguments, **keywords):
         raise KeyboardInterrupt

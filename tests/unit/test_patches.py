@@ -30,7 +30,7 @@ NO_PATCHES = {
     *("context.check_hostname", "context.minimum_version", "context.num_tickets"),  # of our own SSLContext
     *("sys.argv", "sys.executable", "start.epilog", "lexer.quotes", "lexer.commenters", "lexer.whitespace_split"),
     *("_this_thread.in_signal_handler", "_searching.is_on", "cls.* in immutable", "unknown._name_", "unknown._value_"),
-    *("wrapper.__name__", "wrapper.__qualname__", "cls.__doc__", "module.__doc__"),
+    *("wrapper.__name__", "wrapper.__qualname__", "cls.__doc__", "module.__doc__", "worker.instead_of_new_interpreter"),
     *("module.__getattr__", "module.* in exec_module", "column.handed_out", "column.as_given"),  # on our own
     *("batches._bypass_serializer", "relation._relation_id", "context.pythonExec"),  # on objects of PySpark's
 }
@@ -120,17 +120,18 @@ def test_a_patch_that_has_failed_its_trial_is_left_out_with_one_warning():
 
 def test_ray_train_polls_often_on_a_small_cluster_and_never_less_often_than_by_default(monkeypatch):
     constants = pytest.importorskip("ray.train.v2._internal.constants")
-    assert find_spec(worker_preload.TRAIN_CONTROLLER)
+    controller = import_module(worker_preload.TRAIN_CONTROLLER)
+    monkeypatch.setattr(controller, "DEFAULT_HEALTH_CHECK_INTERVAL_S", None)
+    worker_preload.pace_train(controller)
+    reading = "float(os.getenv(HEALTH_CHECK_INTERVAL_S_ENV_VAR,DEFAULT_HEALTH_CHECK_INTERVAL_S))"
+    assert reading in "".join(Path(controller.__file__).read_text().split())
 
-    def interval(nodes, **env):
-        monkeypatch.setattr(os, "environ", env)
+    def interval(nodes):
         monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True}] * nodes + [{"Alive": False}] * 99)
-        worker_preload.pace_train()
-        return float(env[constants.HEALTH_CHECK_INTERVAL_S_ENV_VAR])
+        return float(controller.DEFAULT_HEALTH_CHECK_INTERVAL_S)
 
     assert [interval(nodes) for nodes in (1, 5, 50)] == [0.05, 0.05, 0.5]
     assert interval(5000) == constants.DEFAULT_HEALTH_CHECK_INTERVAL_S
-    assert interval(1, RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="7") == 7
 
 
 def test_a_module_is_patched_at_its_import_also_after_somebody_has_only_looked_for_it(tmp_path, monkeypatch):

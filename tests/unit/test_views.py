@@ -12,7 +12,7 @@ from zoo_cluster import ClusterError, Event, EventKind, Membership, NodeState, S
 from zoo_cluster.controller.metrics import metrics
 from zoo_cluster.controller.page import StatusPage
 from zoo_cluster.wire import codec
-from zoo_cluster.wire.snapshot import ClientStatus, Member, NodeStatus, Snapshot
+from zoo_cluster.wire.snapshot import ClientStatus, DeadWorker, Member, NodeStatus, Snapshot
 
 NASTY = '<img src=x onerror="alert(1)">\\ \n\x1b[2J{}'
 LOAD = [[1, 0.5], [2, 1.5]]
@@ -24,6 +24,7 @@ STATUS = Status(
     nodes=[NodeStatus("n", 0, "head", NASTY, NodeState.RUNNING, address="ip:2", cpus=4, used_cpus=1, load=LOAD)],
     clients=[ClientStatus("01", "ip:1", NASTY, 5, NASTY, 2, 61)],
     recent_events=[Event(1.5, EventKind.WARNING, NASTY)],
+    dead_workers=[DeadWorker(1.5, NASTY, [NASTY])],
 )
 
 
@@ -33,7 +34,7 @@ def test_text_stays_text_in_html():
     parser.feed(STATUS._repr_html_())
     assert "polyline" in tags
     assert "img" not in tags
-    assert "".join(texts).count(NASTY) == 6
+    assert "".join(texts).count(NASTY) == 8
 
 
 def test_text_stays_text_in_metrics():

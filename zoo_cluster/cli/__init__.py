@@ -97,8 +97,11 @@ def _add_commands_that_watch(commands: Subparsers) -> None:
     events = _add_cluster_command(commands, "events", "show what has happened to a cluster")
     events.add_argument("--json", action="store_true", help="print JSON lines")
 
-    logs = _add_cluster_command(commands, "logs", "show a node's output and Ray's log files")
-    logs.add_argument("rank", metavar="RANK", help="a rank, a node's id, or `driver`")
+    logs = _add_cluster_command(commands, "logs", "show a node's log files, or a worker's last output")
+    subject = logs.add_mutually_exclusive_group(required=True)
+    subject.add_argument("rank", metavar="RANK", nargs="?", help="a rank, a node's id, or `driver`")
+    subject.add_argument("--task", help="the worker that ran the task with this name or id")
+    subject.add_argument("--actor", help="the worker of the actor with this name, class or id")
     logs.add_argument("--previous", action="store_true", help="the last output before the rank's last failure")
 
     for command in (events, logs):

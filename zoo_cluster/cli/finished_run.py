@@ -6,8 +6,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..controller.event_log import EVENTS_FILE, RUN_FILE
+from ..controller.event_log import EVENTS_FILE, RUN_FILE, WORKERS_FILE
 from ..node.linux import node_dir
+from ..wire import codec, workers
 from ..wire.errors import ClusterError, ConfigError
 from ..wire.events import Event
 from ..wire.immutable import immutable
@@ -54,7 +55,7 @@ def find(log_dir: str, cluster: str | None) -> Path:
 def read_events(run: Path) -> StoredEvents:
     """A line may be cut short, as by a power cut. The others are still worth reading."""
     stored = StoredEvents([], [])
-    paths = [path for path in (run / f"{EVENTS_FILE}.1", run / EVENTS_FILE) if path.exists()]
+    paths = _rotated(run / EVENTS_FILE)
     if not paths:
         raise ClusterError(f"{run} has no {EVENTS_FILE}: its cluster never began to start.")
     for path in paths:
@@ -68,6 +69,17 @@ def read_events(run: Path) -> StoredEvents:
     return stored
 
 
+def read_workers(run: Path) -> list[workers.WorkerRecord]:
+    records = []
+    for path in _rotated(run / WORKERS_FILE):
+        for line in _read(path).split("\n"):
+            with suppress(ValueError, AttributeError, RecursionError, codec.ProtocolError):  # it is cut short
+                stored = json.loads(line)
+                if stored.get("version") == workers.FORMAT_VERSION:
+                    records.append(codec.from_plain(workers.WorkerRecord, stored))
+    return records
+
+
 def read_logs(run: Path, node: str, previous: bool) -> dict[str, str]:
     """Returns the files of the last start of this rank or node, or with `previous` of the one before."""
     all_starts = _starts_in(run)
@@ -79,6 +91,11 @@ def read_logs(run: Path, node: str, previous: bool) -> dict[str, str]:
         raise ClusterError(f"{run} has only one start of rank {node!r}. Leave out --previous.")
     start = starts[-2] if previous else starts[-1]
     return {str(path.relative_to(run)): _read(path) for path in _children(start.folder) if path.is_file()}
+
+
+def _rotated(path: Path) -> list[Path]:
+    """Returns those of a file and its predecessor that exist, the older first."""
+    return [each for each in (Path(f"{path}.1"), path) if each.exists()]
 
 
 def _parse_event(line: str) -> Event | None:

@@ -19,6 +19,7 @@ from ..driver.handle import DEFAULT_TIMEOUT_S, ClusterHandle
 from ..node import credentials
 from ..node.linux import node_dir
 from ..node.ray import options as ray_options
+from ..view.logs import WorkerLogs
 from ..view.status import Status
 from ..view.text import printable, table
 from ..wire import groups, network, parsers
@@ -29,6 +30,7 @@ from ..wire.messages import client as api
 from ..wire.settings import parse_value
 from ..wire.specs import DEFAULT_GROUP
 from ..wire.units import format_time
+from ..wire.workers import WorkerQuery, WorkerRecord
 from . import finished_run
 
 LIST_TIMEOUT_S = 2.0
@@ -86,6 +88,9 @@ def events(options: Namespace) -> None:
 
 
 def logs(options: Namespace) -> None:
+    if options.rank is None:
+        print(printable(WorkerLogs(_find_worker(options)).rstrip(), keep="\n\t"))
+        return
     word = options.rank.strip().lower()
     node = int(word) if word.isdecimal() else word
     if options.log_dir is not None:
@@ -133,6 +138,16 @@ def stop(options: Namespace) -> None:
 def sweep(options: Namespace) -> None:
     swept = node_dir.sweep()
     print(f"Removed {len(swept.processes)} processes and {len(swept.folders)} folders of dead clusters.")
+
+
+def _find_worker(options: Namespace) -> WorkerRecord:
+    if options.follow or options.previous:
+        raise ConfigError("--follow and --previous go with a rank, not with --task or --actor.")
+    query = WorkerQuery(options.task, options.actor)
+    if options.log_dir is not None:
+        return query.find_in(finished_run.read_workers(_find_run(options)))
+    with _connect(options) as handle:
+        return handle.request(api.GetWorker(query))
 
 
 def _find_run(options: Namespace) -> Path:

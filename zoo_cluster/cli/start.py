@@ -19,6 +19,7 @@ from ..driver import discovery
 from ..driver.spark import app as spark_app
 from ..node.linux import procs
 from ..owner import OwnedCluster, serving_others
+from ..view import links
 from ..view.text import headline, printable
 from ..wire import settings as model
 from ..wire.errors import ClusterError, ConfigError
@@ -91,6 +92,8 @@ def _instructions(cluster: OwnedCluster) -> str:
     ]
     if cluster.status_url:
         lines.append(f"  Status page:          {cluster.status_url}")
+        if advice := links.tunnel_advice([cluster.status_url]):
+            lines.append(f"                        {advice}")
     if settings.auto_stop is not None:
         lines += ["", f"It stops by itself when it has been idle for {format_time(settings.auto_stop)}."]
     return "\n".join(lines)

@@ -14,6 +14,7 @@ from .links import AgentLinks, Probes, TaskLinks
 from .node_logs import NodeLogCache
 from .owner_link import OwnerLink
 from .status import StatusSource
+from .worker_logs import WorkerLogs
 
 AGENT_REPLY_TIMEOUT_S = 6.0
 
@@ -32,6 +33,7 @@ class Effects:
         status: StatusSource,
         events: EventLog,
         node_logs: NodeLogCache,
+        workers: WorkerLogs,
     ) -> None:
         self._core = core
         self._owner = owner
@@ -42,6 +44,7 @@ class Effects:
         self._status = status
         self._events = events
         self._node_logs = node_logs
+        self._workers = workers
 
     def carry_out(self, effect: effects.Effect) -> None:
         match effect:
@@ -51,6 +54,7 @@ class Effects:
                 self._node_logs.note_failure(effect.node)
             case effects.ForgetNode():
                 self._node_logs.note_end(effect.node)
+                self._workers.note_end(effect.node)
                 self._agents.forget(effect.node)
             case effects.SendToAgent():
                 self._agents.send(effect.node_id, effect.message)

@@ -6,6 +6,7 @@ its own writes it. Up to 256 MiB wait for that thread, and more is dropped.
 
 import errno
 import itertools
+import json
 import os
 import re
 import time
@@ -13,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from ..wire import codec, workers
 from ..wire.errors import ConfigError
 from ..wire.events import MAX_KEPT_EVENTS, Event, EventKind
 from ..wire.views import NodeView
@@ -20,6 +22,7 @@ from ..wire.worker import Outlet
 
 MIN_SECRET_LENGTH = 8  # a shorter one would match ordinary words
 EVENTS_FILE = "events.jsonl"
+WORKERS_FILE = "workers.jsonl"
 RUN_FILE = "run.json"  # of a cluster that has a name
 MAX_EVENTS_FILE_BYTES = 16 * 2**20
 
@@ -49,12 +52,18 @@ class LogFolder:
         self._outlet.close()
 
     def append_event(self, event: Event) -> None:
-        line = event.to_json().encode() + b"\n"
-        self._submit(partial(self._append_event, line), len(line))
+        self._append(EVENTS_FILE, event.to_json())
+
+    def append_worker(self, record: workers.WorkerRecord) -> None:
+        self._append(WORKERS_FILE, json.dumps({"version": workers.FORMAT_VERSION, **codec.to_plain(record)}))
 
     def write_node_logs(self, subfolder: str, files: dict[str, str], *, overwrite: bool) -> None:
         size = sum(len(text) for text in files.values())
         self._submit(partial(self._write_node_logs, subfolder, files, overwrite), size)
+
+    def _append(self, name: str, text: str) -> None:
+        line = text.encode() + b"\n"
+        self._submit(partial(self._append_line, name, line), len(line))
 
     def _submit(self, write: Callable[[], None], size: int) -> None:
         if not self._outlet.submit(partial(self._try, write), size):
@@ -70,8 +79,8 @@ class LogFolder:
         if self.first_error is None:
             self.first_error = error
 
-    def _append_event(self, line: bytes) -> None:
-        path = os.path.join(self.path, EVENTS_FILE)
+    def _append_line(self, name: str, line: bytes) -> None:
+        path = os.path.join(self.path, name)
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         with open(descriptor, "wb", buffering=0) as file:
             size = os.fstat(descriptor).st_size

@@ -34,11 +34,13 @@ from ..wire.messages.agent import (
     SetDesiredState,
     StartStep,
     StopAgent,
+    WorkerNews,
 )
 from ..wire.messages.client import TimelineStep
 from ..wire.messages.task import AgentSpawned, StartAgent, TaskOffer
 from ..wire.specs import NodeSpec
 from ..wire.views import NodeView
+from ..wire.workers import WorkerRecord
 from .core.core import Core
 from .core.effects import ProbeAgent
 from .core.observations import Observations
@@ -94,6 +96,9 @@ class LogSink(Protocol):
     def add(self, node: NodeView, files: dict[str, str], *, complete: bool) -> None: ...
 
 
+OnWorkers = Callable[[NodeView, list[WorkerRecord]], None]
+
+
 @dataclass(eq=False)
 class _AgentLink:
     connection: Connection
@@ -112,11 +117,14 @@ class _PendingCall:
 class AgentLinks:
     """Keeps the newest link of each agent. Every call gets a reply: its agent's, or one that says why there is none."""
 
-    def __init__(self, core: Core, node_logs: LogSink, certify: Callable[[str], Certificate] | None = None) -> None:
+    def __init__(
+        self, core: Core, node_logs: LogSink, on_workers: OnWorkers, certify: Callable[[str], Certificate] | None
+    ) -> None:
         self._core = core
         self._certify = certify  # for an address
         self._tokens: HadoopTokens | None = None
         self._node_logs = node_logs
+        self._on_workers = on_workers
         self._links: dict[str, _AgentLink] = {}
         self._call_ids = itertools.count()
         self._calls: dict[int, _PendingCall] = {}
@@ -199,6 +207,8 @@ class AgentLinks:
                 self._extend_timeline(link, message.start_steps)
             case LogTail():
                 self._node_logs.add(self._node_of(link), message.files, complete=message.complete)
+            case WorkerNews():
+                self._on_workers(self._node_of(link), message.records)
             case AgentEvent():
                 observe.agent_event(node_id, message)
             case AgentLeaving():

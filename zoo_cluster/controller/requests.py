@@ -23,6 +23,7 @@ from .event_log import EventLog
 from .links import AgentLinks
 from .node_logs import LogReader, NodeLogCache, flush_output
 from .status import StatusSource
+from .worker_logs import WorkerLogs
 
 MEASURE_TIMEOUT_S = 30.0
 MAX_PROGRESS_WAIT_S = 0.25  # a client that waits checks its own timeout between two answers
@@ -55,6 +56,7 @@ class RequestHandler:
         status: StatusSource,
         events: EventLog,
         node_logs: NodeLogCache,
+        workers: WorkerLogs,
         agents: AgentLinks,
         subscribers: Subscribers,
     ) -> None:
@@ -63,6 +65,7 @@ class RequestHandler:
         self._status = status
         self._events = events
         self._node_logs = node_logs
+        self._workers = workers
         self._agents = agents
         self._subscribers = subscribers
         self._log_reader = LogReader(core.query, agents, node_logs, events.redact)
@@ -121,6 +124,8 @@ class RequestHandler:
                 caller.respond(api.EventPage(self._events.since(request.since), self._events.count))
             case api.GetLogs():
                 self._log_reader.read(request, caller.respond)
+            case api.GetWorker():
+                self._workers.find(request.query, query.nodes(), self._agents, caller.respond)
             case api.GetLastFailureLogs():
                 caller.respond(self._node_logs.of_last_failed_node())
             case api.GetTimeline():

@@ -24,7 +24,7 @@ from ..wire.event_loop import EventLoop
 from ..wire.events import EventKind
 from ..wire.messages import owner as messages
 from ..wire.messages.agent import AgentHello, Certificate
-from ..wire.messages.client import ClusterEnded
+from ..wire.messages.client import ClusterEnded, WorkerDied
 from ..wire.messages.task import TaskOffer
 from ..wire.settings import Settings
 from ..wire.snapshot import Snapshot
@@ -40,6 +40,7 @@ from .owner_link import OwnerLink
 from .requests import RequestHandler
 from .schedule import MAX_WAIT_S, Schedule
 from .status import Presence, StatusSource
+from .worker_logs import WorkerLogs
 
 SNAPSHOT_TIMEOUT_S = 10.0
 STOP_POLL_S = 0.02
@@ -69,18 +70,19 @@ class ControllerService:
         self._events = events = EventLog(folder, [cluster.token, cluster.secret, cluster.block_secret])
         self._presence = Presence(orders, settings.name)
         self._outputs = [output for output in (folder, self._presence) if output]
-        self._status = status = StatusSource(orders, core.query, events, self._presence)
+        self._subscribers = subscribers = Subscribers()
+        self._workers = workers = WorkerLogs(folder, events.redact, partial(subscribers.notify, WorkerDied()))
+        self._status = status = StatusSource(orders, core.query, events, workers, self._presence)
         self._node_logs = node_logs = NodeLogCache(folder, events.redact)
 
         self._tasks = TaskLinks(core.observe)
-        self._agents = agents = AgentLinks(core, node_logs, _certifier(orders))
+        self._agents = agents = AgentLinks(core, node_logs, workers.add, _certifier(orders))
         self._probes = Probes(loop, core.observe)
-        self._subscribers = subscribers = Subscribers()
-        self._requests = RequestHandler(cluster, core, status, events, node_logs, agents, subscribers)
+        self._requests = RequestHandler(cluster, core, status, events, node_logs, workers, agents, subscribers)
         owner_pid, _ = orders.owner
         self._owner = OwnerLink(loop, owner_link, owner_pid, self._requests, self._on_launcher_event)
         self._effects = Effects(
-            core, self._owner, self._tasks, agents, self._probes, subscribers, status, events, node_logs
+            core, self._owner, self._tasks, agents, self._probes, subscribers, status, events, node_logs, workers
         )
         self._listener = Listener(loop, port, cluster.secret, self._on_greeting)
 
@@ -110,6 +112,7 @@ class ControllerService:
         with self._surviving_errors():
             self._take_down()
         self._reach_final_state()
+        self._workers.store_the_rest()
         for output in self._outputs:
             output.close()
 
@@ -124,6 +127,8 @@ class ControllerService:
         owner.send_new_events(self._events)
         for logs in self._node_logs.keepsakes():
             owner.send_patiently(logs)
+        for record in self._workers.all():
+            owner.send_patiently(messages.KeptWorker(record))
         failure_logs = self._node_logs.of_last_failed_node()
         final = messages.FinalState(progress, status.snapshot(), status.snapshot_before_stop(), failure_logs)
         owner.send_patiently(final)

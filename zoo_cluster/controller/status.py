@@ -18,6 +18,7 @@ from ..wire.views import Progress
 from ..wire.worker import Outlet
 from .core.queries import Queries
 from .event_log import RUN_FILE, EventLog
+from .worker_logs import WorkerLogs
 
 RECENT_EVENTS = 10
 HEARTBEAT_FILE = "heartbeat"
@@ -86,10 +87,13 @@ def _write_heartbeat(path: str, now: float) -> None:
 class StatusSource:
     """Makes every Snapshot and Progress that leaves the controller."""
 
-    def __init__(self, orders: ControllerOrders, query: Queries, events: EventLog, presence: Presence) -> None:
+    def __init__(
+        self, orders: ControllerOrders, query: Queries, events: EventLog, workers: WorkerLogs, presence: Presence
+    ) -> None:
         self._orders = orders
         self._query = query
         self._events = events
+        self._workers = workers
         self._presence = presence
         self._started_at = time.monotonic()
         self._ended_at: float | None = None
@@ -117,6 +121,7 @@ class StatusSource:
             reason=events.redact(snapshot.reason),
             uptime=measured_at - self._started_at,
             recent_events=events.since(events.count - RECENT_EVENTS),
+            dead_workers=self._workers.recent_deaths(),
         )
 
     def _libraries(self, node: NodeStatus) -> NodeLibraries | None:

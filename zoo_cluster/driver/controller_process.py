@@ -161,6 +161,8 @@ class ControllerProcess(LastingHandle):
                 self._keep_events(message.events, message.count)
             case messages.KeptLogs():
                 self._logs.update({(name, message.previous): message.files for name in message.names})
+            case messages.KeptWorker():
+                self._workers.append(message.record)
             case messages.FinalState():
                 self._final_state = message
             case _:

@@ -30,6 +30,7 @@ from ..wire.snapshot import Snapshot
 from ..wire.states import ClusterState
 from ..wire.views import Progress, Replacement, describe_end
 from ..wire.worker import Worker, get_within
+from ..wire.workers import WorkerRecord
 from .discovery import LOOPBACK, ClusterRecord
 from .ray.call_gate import FORKED_CHILD
 
@@ -205,6 +206,7 @@ class LastingHandle(ClusterHandle):
         self._events: deque[Event] = deque(maxlen=MAX_KEPT_EVENTS)
         self._event_count = 0
         self._logs: dict[tuple[int | str, bool], dict[str, str]] = {}  # by the node's name, and `previous`
+        self._workers: list[WorkerRecord] = []
         self._final_state: FinalState | None = None
         super().__init__(record, channel, timeout_s)
 
@@ -234,6 +236,8 @@ class LastingHandle(ClusterHandle):
             case api.GetEvents(since=since) if self._events:
                 missed = self._event_count - len(self._events)
                 return api.EventPage(list(self._events)[max(0, since - missed) :], self._event_count)
+            case api.GetWorker(query=query) if self._final_state:
+                return query.find_in(self._workers)
             case api.GetLogs(node=node, previous=previous) if self._final_state:
                 if (node, previous) not in self._logs:
                     raise ClusterError(f"No node {'has failed with' if previous else 'had'} rank {node!r}.")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from ..view import links
 from ..view.card import card
 from ..view.logs import last_output
 from ..view.text import headline
@@ -219,22 +220,18 @@ def say(text: str) -> None:
         sys.stderr.write(f"zoo_cluster: {text}\n")
 
 
-def _in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
-
-
 class StartDisplay:
     """Shows a card that updates itself in a notebook. Elsewhere it is silent, unless the start has to wait."""
 
-    def __init__(self) -> None:
-        self._in_notebook = _in_notebook()
+    def __init__(self, status_url: str | None = None) -> None:
+        self.in_notebook = links.in_notebook()
+        self._status_url = status_url
         self._display: Any = None
         self._shown_states: object = None
         self._last_said = ""
 
     def __call__(self, snapshot: Snapshot, waiting: str) -> None:
-        if self._in_notebook:
+        if self.in_notebook:
             self._update_card(snapshot, waiting)
         elif waiting and waiting != self._last_said:
             self._last_said = waiting
@@ -244,11 +241,11 @@ class StartDisplay:
         from IPython.display import display
 
         node_states = [(node.id, node.state) for node in snapshot.nodes]
-        states = (snapshot.state, waiting, node_states)
+        states = (snapshot.state, waiting, node_states, snapshot.dead_workers)
         if states == self._shown_states:
             return
         self._shown_states = states
-        content = {"text/html": card(snapshot, waiting), "text/plain": headline(snapshot)}
+        content = {"text/html": card(snapshot, waiting, self._status_url), "text/plain": headline(snapshot)}
         if self._display is None:
             self._display = display(content, raw=True, display_id=True)
         else:

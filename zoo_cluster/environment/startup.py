@@ -39,6 +39,15 @@ def enter_node(node_dir: str, *, in_our_virtualenv: bool = False) -> None:
         own_code.OwnCodeFinder(depot, libraries).install()
 
 
+def expect_imports(modules: list[str], drivers_packages: list[str]) -> None:
+    """Has this node preload the modules, unless that might fetch a library which no task has imported."""
+    for finder in sys.meta_path:
+        if isinstance(finder, LibraryFinder) and any(map(finder.find_spec, drivers_packages)):
+            return
+    for module in modules:
+        worker.set_mark(worker.EXPECTED, module)
+
+
 def _outdated_module(libraries: LibraryFinder, env_vars: dict[str, str]) -> str | None:
     with suppress(OSError):  # the worker tries again, and can raise
         if program := own_code.program_in(env_vars):

@@ -54,7 +54,7 @@ from .runner_link import RunnerHandle
 NOT_RUNNING = "Ray is not running on this node"
 MAX_FAILURE_CHARS = 2000
 HEALTH_CHECK_RESTART_DELAY_S = 0.25
-PRELOAD_DELAY_S = 0.75  # leaves the cores to the last steps of the cluster's start
+PRELOAD_DELAY_S = 0.75  # of named modules: it leaves the cores to the last steps of the cluster's start
 TRIAL_TIMEOUT_S = 45.0  # for a fast start on an untested Ray, once that is imported
 DISCARDED_PREFIX = "discarded-"
 BLOCKS_FOLDER = "blocks"  # the block store's, which outlives an epoch
@@ -403,7 +403,8 @@ class RayNode:
         self._update(replace(self.report, ray=ray))
         self._run_health_check(start)
         if self._cluster.preload is not None and started.fast_start:
-            self._loop.call_later(PRELOAD_DELAY_S, partial(self._start_preload_server, start))
+            delay_s = PRELOAD_DELAY_S if self._cluster.preload else 0
+            self._loop.call_later(delay_s, partial(self._start_preload_server, start))
         self._advance()
 
     def _start_preload_server(self, start: _RayStart) -> None:

@@ -51,6 +51,7 @@ from .ray import options as ray_options
 from .ray.gcs import Gcs
 from .ray.gcs_store import GcsProcess
 from .ray.options import Options
+from .ray.post_mortem import PostMortem
 from .runner_link import RunnerLink
 from .tools.api_tunnel import ApiTunnel
 from .tools.ports import ToolPorts
@@ -119,8 +120,8 @@ class RayRunner:
         raylet_flags = ray_options.flags_of(command)
         self._ray_node_id = raylet_flags["--node_id"]
         ray_options.record_address(self._job.options["temp-dir"], self._gcs_address)
-        if not self._job.dashboard:
-            self._offer_tools(raylet_flags, raylet_has_agent=not is_fast)
+        if is_fast or not self._job.dashboard:
+            self._offer_tools(raylet_flags, raylet_has_agent=self._job.dashboard or not is_fast)
         self._serve_blocks(block_listener)
         if self._job.api_port:
             self._api_tunnel = ApiTunnel(self._gcs_address, self._job.block_secret, self._job.api_port)
@@ -131,12 +132,16 @@ class RayRunner:
         if self._gcs_is_stored:
             self._gcs_process = GcsProcess(self._pid_of(GCS), self._gcs_address, self._agent.send)
         threading.Thread(target=self._reap_children, daemon=True).start()
+        PostMortem(self._job.node_dir, self._gcs_address).start()
         daemons = [RayDaemon(pid, name) for pid, name in self._daemons.items()]
         self._agent.send(RayStarted(self._ray_node_id, self._gcs_address, is_fast, daemons, self._gcs_is_stored))
 
     def failure(self, reason: str) -> RayFailed:
         is_starting_on_store = self._gcs_is_stored and self._gcs_process is None
-        return RayFailed(reason, blames_gcs_store=is_starting_on_store and gcs_store.never_worked(self._job.options))
+        # A GCS that still runs may just not have come to its first value.
+        gcs_runs = any(procs.is_alive(*procs.identity(pid)) for pid, name in self._daemons.items() if name == GCS)
+        store_failed = is_starting_on_store and not gcs_runs and gcs_store.never_worked(self._job.options)
+        return RayFailed(reason, blames_gcs_store=store_failed)
 
     def serve_calls(self) -> None:
         """Answers each call on a thread of its own, until the agent closes the link."""
@@ -185,7 +190,7 @@ class RayRunner:
         try:
             ports = ToolPorts(surroundings, job.options, ray_options.dashboard_agent_command(raylet_flags))
             if "head" in job.options:
-                ports.offer_api_server()
+                ports.offer_api_server(at_once=job.dashboard)
             if not raylet_has_agent:
                 ports.offer_dashboard_agent(self._ray_node_id, self._raylet_pid)
         except Exception as error:

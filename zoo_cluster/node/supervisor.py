@@ -23,6 +23,7 @@ from ..wire.messages.agent import (
     AgentLeaving,
     AgentRequest,
     Certificate,
+    FindWorker,
     HadoopTokens,
     LogChunk,
     ReadLogs,
@@ -157,7 +158,7 @@ class Supervisor:
         )
         has_memory_limit = cluster.container is not None or bool(spec.memory)
         if has_memory_limit and not spec.on_driver:
-            watchdog = MemoryWatchdog(cluster, spec, budget.total, self._meter, self._link, self._disk)
+            watchdog = MemoryWatchdog(cluster, spec, node_dir.path, budget.total, self._meter, self._link, self._disk)
             self._repeat(MemoryWatchdog.INTERVAL_S, lambda: watchdog.check(node.api_server, node.give_up_preloading))
         return _Prepared(node, node_dir, server)
 
@@ -203,18 +204,14 @@ class Supervisor:
         except ProtocolError as error:
             self._link.send(Reply.failure(call.id, error))
             return
-        if isinstance(request, ReadLogs):
-            self._read_logs(call.id, request)
-        elif self._prepared:
+        if isinstance(request, ReadLogs | FindWorker) and self._log_sender:
+            self._log_sender.answer(call.id, request)
+        elif isinstance(request, ReadLogs):
+            self._link.send(Reply.success(call.id, LogChunk({}, request.offsets)))
+        elif self._prepared and not isinstance(request, FindWorker):
             self._prepared.node.call_runner(request, lambda reply: self._link.send(replace(reply, id=call.id)))
         else:
             self._link.send(Reply.failure(call.id, NOT_RUNNING))
-
-    def _read_logs(self, call_id: int, request: ReadLogs) -> None:
-        if self._log_sender:
-            self._log_sender.answer(call_id, request)
-        else:
-            self._link.send(Reply.success(call_id, LogChunk({}, request.offsets)))
 
     # What the controller is told.
 

@@ -8,6 +8,7 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from ..wire.events import EventKind
 from ..wire.immutable import immutable
@@ -15,6 +16,7 @@ from ..wire.messages.agent import AgentEvent
 from ..wire.reports import Usage
 from ..wire.specs import ClusterSpec, NodeSpec
 from ..wire.units import MIB, format_size
+from . import worker_journal
 from .disk import Disk, Logs
 from .link import Link
 from .linux import host, procs
@@ -155,8 +157,16 @@ class MemoryWatchdog:
     MIN_USEFUL_KILL_BYTES = 100 * MIB
 
     def __init__(
-        self, cluster: ClusterSpec, spec: NodeSpec, limit_bytes: int, meter: UsageMeter, link: Link, disk: Disk
+        self,
+        cluster: ClusterSpec,
+        spec: NodeSpec,
+        node_dir: str,
+        limit_bytes: int,
+        meter: UsageMeter,
+        link: Link,
+        disk: Disk,
     ) -> None:
+        self._node_dir = node_dir
         self._limit_bytes = limit_bytes
         self._meter = meter
         self._link = link
@@ -189,6 +199,7 @@ class MemoryWatchdog:
             f"largest worker (pid {worker.pid}, {format_size(overrun.worker_bytes)}) was killed. Raise {self._setting}."
         )
         self._link.send(AgentEvent(EventKind.OUT_OF_MEMORY, text))
+        self._disk.files.submit(partial(worker_journal.append, self._node_dir, worker.pid, agents_reason=text))
         procs.kill(*worker.identity)
         self._disk.log(text)
 

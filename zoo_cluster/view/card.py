@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from html import escape
 
-from ..wire.snapshot import NodeStatus, Snapshot
+from ..wire.snapshot import DeadWorker, NodeStatus, Snapshot
 from ..wire.states import NodeState
 from ..wire.units import format_clock
+from . import links
 from .text import (
     CLIENT_COLUMNS,
     GROUP_COLUMNS,
     client_rows,
+    describe_death,
     failures,
     group_rows,
     libraries,
@@ -45,16 +47,20 @@ STYLE = """
 .zoo .nodes td{white-space:nowrap;font-variant-numeric:tabular-nums}
 .zoo .state{border-radius:9px;padding:1px 8px;font-size:11px;font-weight:600;background:#e5a00d55}
 .zoo .good{background:#2ea04355}.zoo .bad{background:#f8514966}.zoo .off{background:#8884}
+.zoo .death{border-left:3px solid #f85149;margin:10px 0 0;padding-left:10px}
+.zoo pre{font-size:11px;margin:0;background:none;color:inherit;white-space:pre-wrap;overflow-wrap:anywhere}
 .zoo svg{vertical-align:middle;margin-right:6px}
 .zoo polyline{fill:none;stroke:#3b8eea;stroke-width:1.5;stroke-linejoin:round}
 """
 
 
-def card(snapshot: Snapshot, waiting: str = "") -> str:
+def card(snapshot: Snapshot, waiting: str = "", status_url: str | None = None) -> str:
     """Returns the card. `waiting` says what a start is waiting for."""
     parts = [
         _heading(snapshot),
         *_paragraphs(snapshot, waiting),
+        _links({"Ray dashboard": snapshot.dashboard_url, "Status page": status_url and links.for_browser(status_url)}),
+        *map(_death, reversed(snapshot.dead_workers)),
         _text_table("groups", GROUP_COLUMNS, group_rows(snapshot)),
         _nodes_table(snapshot.nodes, node_columns(snapshot)),
         *(f'<p class="dim">{escape(line)}</p>' for line in libraries(snapshot)),
@@ -73,10 +79,20 @@ def _paragraphs(snapshot: Snapshot, waiting: str) -> list[str]:
     texts = [snapshot.reason, waiting, *failures(snapshot)]
     if snapshot.id:
         texts.insert(0, summary(snapshot))
-    paragraphs = [f"<p>{escape(text)}</p>" for text in texts if text]
-    if snapshot.dashboard_url:
-        paragraphs.append(f'<p><a href="{escape(snapshot.dashboard_url)}" target="_blank">Ray dashboard</a></p>')
-    return paragraphs
+    return [f"<p>{escape(text)}</p>" for text in texts if text]
+
+
+def _links(urls_by_title: dict[str, str | None]) -> str:
+    urls = {title: url for title, url in urls_by_title.items() if url}
+    parts = [f'<a href="{escape(url)}" target="_blank">{title}</a>' for title, url in urls.items()]
+    if advice := links.tunnel_advice(list(urls.values())):
+        parts.append(f'<span class="dim">{escape(advice)}</span>')
+    return f"<p>{' &middot; '.join(parts)}</p>" if parts else ""
+
+
+def _death(worker: DeadWorker) -> str:
+    lines = escape("\n".join(worker.last_lines))
+    return f'<div class="death"><p>{escape(describe_death(worker))}</p><pre>{lines}</pre></div>'
 
 
 def _badge(state: object) -> str:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ..wire.parsers import Range
-from ..wire.snapshot import NodeLibraries, NodeStatus, Snapshot
+from ..wire.snapshot import DeadWorker, NodeLibraries, NodeStatus, Snapshot
 from ..wire.states import NodeState
-from ..wire.units import format_size, format_time
+from ..wire.units import format_clock, format_size, format_time
 
 NODE_COLUMNS = ("RANK", "ROLE", "GROUP", "HOST", "STATE", "CPUS", "GPUS", "MEMORY", "STORE", "LOAD", "RESTARTS")
 GROUP_COLUMNS = ("GROUP", "RUNNING", "WANTED", "MIN", "MAX", "CPUS EACH", "GPUS EACH")
@@ -32,6 +32,8 @@ def status_text(snapshot: Snapshot) -> str:
     failure_lines = failures(snapshot)
     if failure_lines:
         sections.append("\n".join(printable(line) for line in failure_lines))
+    if snapshot.dead_workers:
+        sections.append("\n".join(printable(describe_death(worker)) for worker in snapshot.dead_workers))
     if snapshot.clients:
         sections.append(table(CLIENT_COLUMNS, client_rows(snapshot)))
     return "\n\n".join(sections)
@@ -62,6 +64,10 @@ def failures(snapshot: Snapshot) -> list[str]:
     """Describes the first few failures that are known, and not yet acted on."""
     failed = [node for node in snapshot.nodes if node.failure]
     return [f"The {node.role} node on {node.host} has failed: {node.failure}" for node in failed[:MAX_FAILURES]]
+
+
+def describe_death(worker: DeadWorker) -> str:
+    return f"{format_clock(worker.time)} {worker.message}"
 
 
 def libraries(snapshot: Snapshot) -> list[str]:

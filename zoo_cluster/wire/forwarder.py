@@ -68,14 +68,6 @@ class Forwarder(Server):
     def address(self) -> str:
         return network.join(LOOPBACK, self.port)
 
-    @property
-    def url(self) -> str:
-        """JupyterHub's proxy serves a notebook server's loopback ports under its own prefix."""
-        prefix = os.environ.get("JUPYTERHUB_SERVICE_PREFIX")
-        if prefix:
-            return f"{prefix.rstrip('/')}/proxy/{self.port}/"
-        return f"http://{self.address}/"
-
     def disconnect(self, target: Target) -> None:
         """Ends the connections to a target that is gone. A host that went silent would never end them itself."""
         with self._lock:

@@ -153,6 +153,15 @@ class ClientStatus:
 
 
 @immutable
+class DeadWorker:
+    """A worker that has crashed or was killed. `logs()` has more of its output."""
+
+    time: float
+    message: str
+    last_lines: list[str]
+
+
+@immutable
 class Snapshot:
     """The cluster's state, nodes, clients and recent events."""
 
@@ -175,6 +184,7 @@ class Snapshot:
     recent_events: list[Event] = field(default_factory=list)
     groups: list[GroupStatus] = field(default_factory=list)
     cluster_name: str | None = None  # the setting `name`
+    dead_workers: list[DeadWorker] = field(default_factory=list)  # the last three
 
     @property
     def used_cpus(self) -> float:
@@ -195,5 +205,6 @@ class Snapshot:
             "nodes": [node.to_dict() for node in self.nodes],
             "groups": [asdict(group) for group in self.groups],
             "clients": [asdict(client) for client in self.clients],
+            "dead_workers": [asdict(worker) for worker in self.dead_workers],
             "recent_events": [event.to_dict() for event in self.recent_events],
         }

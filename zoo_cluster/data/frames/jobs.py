@@ -29,7 +29,7 @@ from ..ray import datasets
 from ..values import conversion, nested, schemas
 from . import tasks
 from .stores import BlockKeeper, BlockSet, Stores
-from .tasks import StagedBlock
+from .tasks import StagedBlock, WrittenBlock
 
 _ONE_COPY = (
     "No other executor could take a second copy of the DataFrame, so it will not survive the loss of an executor. "
@@ -39,8 +39,8 @@ _ONE_COPY = (
 
 def write_blocks(
     app: Application, df: Any, prefix: str, held: list[Store], stores: Stores, dense_columns: list[str]
-) -> list[Any]:
-    """Runs the query, and returns a row of `tasks.WRITTEN_BLOCK_SCHEMA` for each block, in order."""
+) -> list[WrittenBlock]:
+    """Runs the query, and returns its blocks in order."""
     if not df.columns:
         df = df.selectExpr(f"null as {conversion.PLACEHOLDER_COLUMN}")
     schema = schemas.arrow_schema(df.schema)
@@ -50,10 +50,13 @@ def write_blocks(
     write = bundle.portable(
         "data.frames.tasks", "write_blocks", prefix, stores.secret, stores.key, plain_stores, retyped, dense_columns
     )
-    return spark_arrow.collect_mapped(app, df, write, tasks.WRITTEN_BLOCK_SCHEMA)
+    rows = spark_arrow.collect_mapped(app, df, write, tasks.WRITTEN_BLOCK_SCHEMA)
+    return [WrittenBlock(**json.loads(text)) for (text,) in rows]
 
 
-def dataset_of(written: list[Any], prefix: str, stores: Stores, keeper: BlockKeeper, dense_columns: list[str]) -> Any:
+def dataset_of(
+    written: list[WrittenBlock], prefix: str, stores: Stores, keeper: BlockKeeper, dense_columns: list[str]
+) -> Any:
     """Hands the blocks to the keeper, and has Ray read each on a node that has it."""
     vector_sizes = {name: _common_size(name, written) for name in dense_columns}
     blocks = BlockSet({block.name: list(block.node_ids) for block in written})
@@ -68,7 +71,7 @@ def dataset_of(written: list[Any], prefix: str, stores: Stores, keeper: BlockKee
             ray_blocks.PlacedCall(place, (block.name, addresses, stores.secret, block.rows, vector_sizes, stores.key))
         )
     cores = {store.ray_node_id: store.cores for store in serving.values() if store.takes_blocks}
-    refs = ray_blocks.run_all(tasks.load_block, calls, cores, max_retries=-1)
+    refs = ray_blocks.run_all("load rows into Ray", tasks.load_block, calls, cores, max_retries=-1)
     blocks.object_ids = {ref.hex() for ref in refs}
     return datasets.keep_values(ray_blocks.dataset_of(refs, [call.node for call in calls], cores))
 
@@ -79,8 +82,8 @@ def empty_dataset(df: Any, dense_columns: list[str]) -> Any:
     return datasets.keep_values(ray_blocks.dataset_of([ray.put(tasks.with_tensors(table, sizes))], [None], {}))
 
 
-def _common_size(column: str, written: list[Any]) -> int:
-    sizes = {size for block in written for size in json.loads(block.vector_sizes)[column]}
+def _common_size(column: str, written: list[WrittenBlock]) -> int:
+    sizes = {size for block in written for size in block.vector_sizes[column]}
     if nested.NULL_SIZE in sizes:
         raise ConfigError(f"Column {column!r} has a null, which a tensor cannot hold. Drop those rows, or fill them.")
     if len(sizes) > 1:
@@ -158,7 +161,7 @@ class FrameBuilder:
             if place not in cores:  # a small block, or one on the driver or on a node that is leaving or full
                 place = stores[index % len(stores)].ray_node_id
             calls.append(ray_blocks.PlacedCall(place, (self._name(index), self._refs[index], schema, self._stores.key)))
-        return ray_blocks.get(ray_blocks.run_all(tasks.stage_block, calls, cores))
+        return ray_blocks.get(ray_blocks.run_all("convert rows for Spark", tasks.stage_block, calls, cores))
 
     def _read(self, staged: dict[int, StagedBlock], schema: Any) -> Any:
         sources = self._sources(staged)
@@ -171,10 +174,11 @@ class FrameBuilder:
         read = bundle.portable("data.frames.tasks", "read_blocks", self._stores.secret, self._stores.key)
         with_nodes = {store.executor for store in sources.values() if store.executor}
         copies.await_peers(self._app, with_nodes if self._holds_nodes else None)
+        have_arrow = self._holds_nodes and all(block.arrow_is_executors for block in staged.values())
         try:
-            with self._app.described("take a Dataset from Ray"):
+            with self._app.watched("take a Dataset from Ray"):
                 frame, is_safe = spark_arrow.held_frame(
-                    self._app, self._session, items, read, schema, schemas.arrow_schema(schema)
+                    self._app, self._session, items, read, schema, schemas.arrow_schema(schema), have_arrow
                 )
         except Exception:
             self._sources(staged)

@@ -14,6 +14,7 @@ import json
 import mmap
 import os
 import shutil
+import struct
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -33,7 +34,7 @@ from . import sealing
 
 MAX_BLOCK_BYTES = 64 * 2**20
 MIN_BLOCKS_PER_OBJECT_STORE = 8
-WRITTEN_BLOCK_SCHEMA = "name string, node_ids array<string>, rows long, vector_sizes string"
+WRITTEN_BLOCK_SCHEMA = "json string"
 _DOUBLE_BYTES = 8
 SPARK_BATCH_BYTES = 4 * 2**20  # what Spark's JVM decodes at a time
 SEARCH_TIMEOUT_S = 15.0  # for a block whose node may be restarting
@@ -41,6 +42,14 @@ SEARCH_PAUSE_S = 0.5
 
 
 # Spark's tasks.
+
+
+@immutable
+class WrittenBlock:
+    name: str
+    node_ids: list[str]
+    rows: int
+    vector_sizes: dict[str, list[int]]  # by column: the least and the greatest so far
 
 
 def write_blocks(
@@ -73,13 +82,15 @@ def write_blocks(
     for index, block in itertools.groupby(cutter.cut(retyped_batches), key=lambda piece: piece[0]):
         name = f"{prefix}-{task.taskAttemptId()}-{index}"
         holders, rows = writer.write(name, (batch for _, batch in block))
-        written = {
-            "name": name,
-            "node_ids": [store.node_id for store in holders],
-            "rows": rows,
-            "vector_sizes": json.dumps(cutter.vector_sizes),
-        }
-        yield pa.RecordBatch.from_pylist([written])
+        written = WrittenBlock(name, [store.node_id for store in holders], rows, cutter.vector_sizes)
+        yield _batch_of_text(json.dumps(vars(written)))
+
+
+def _batch_of_text(text: str) -> Any:
+    """`pa.array` would import pandas, which takes longer than most tasks."""
+    data = text.encode()
+    buffers = [None, pa.py_buffer(struct.pack("=ii", 0, len(data))), pa.py_buffer(data)]
+    return pa.RecordBatch.from_arrays([pa.Array.from_buffers(pa.string(), 1, buffers)], ["json"])
 
 
 class _BlockCutter:
@@ -194,6 +205,7 @@ class StagedBlock:
     source_columns: list[str]
     schema: Any  # as it was written
     null_columns: list[str]
+    arrow_is_executors: bool = False  # and not a copy of the driver's
 
 
 @immutable
@@ -255,6 +267,7 @@ def stage_block(name: str, block: Any, schema: Any, key: bytes | None = None) ->
     schemas.require_arrow()
     import ray
 
+    from ...node.depot import is_in_a_depot
     from ..values import conversion
 
     table = _as_arrow(block)
@@ -274,7 +287,7 @@ def stage_block(name: str, block: Any, schema: Any, key: bytes | None = None) ->
         except OSError as error:
             return RefusedBlock(ray_node_id, f"{network.host_name()}: {explain(_own_path(name), error)}")
     null_columns = [name for name in table.schema.names if table[name].null_count == rows]
-    return StagedBlock(ray_node_id, rows, source_columns, table.schema, null_columns)
+    return StagedBlock(ray_node_id, rows, source_columns, table.schema, null_columns, not is_in_a_depot(pa.__file__))
 
 
 def describe_spill_folder() -> str:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from ...driver.ray import driver
 from ...driver.spark.app import is_connect
 from ...driver.spark.application import Application
 from ...node.block_store import Store
@@ -52,6 +53,7 @@ class DataTransfer:
         self._is_clusters_app = is_clusters_app
         self._keeper = BlockKeeper(self._stores)
         self._patches = ExitStack()
+        self._has_announced = False
         self.block_prefix = secrets.token_hex(6)  # of all this client's blocks, so that they can be deleted without it
 
     def start(self) -> None:
@@ -78,8 +80,11 @@ class DataTransfer:
         with self._in_use(app) as held:
             from . import jobs
 
+            if not self._has_announced:  # the nodes can import Ray Data while Spark computes
+                self._has_announced = True
+                driver.announce_imports([store.ray_node_id for store in held if store.ray_node_id])
             try:
-                with app.described("hand a DataFrame to Ray"):
+                with app.watched("hand a DataFrame to Ray"):
                     written = jobs.write_blocks(app, df, prefix, held, self._stores, dense_columns)
                 if not written:
                     return jobs.empty_dataset(df, dense_columns)

@@ -6,7 +6,8 @@ run at once, so `run_all` does.
 
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -15,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...driver.ray.driver import replaced
 from ...node.ray import patches
+from ...view.progress import TaskBar
 from ...wire.errors import ClusterError, ConfigError
 from ...wire.immutable import immutable
 from ..frames import tasks
@@ -33,12 +35,13 @@ class PlacedCall:
 
 
 def run_all(
-    function: Callable[..., Any], calls: Sequence[PlacedCall], cores: Mapping[Any, int], **options: Any
+    step: str, function: Callable[..., Any], calls: Sequence[PlacedCall], cores: Mapping[Any, int], **options: Any
 ) -> list[Any]:
     """Runs each call as a task, and returns the references to the results once all are there.
 
     A node gets as many at a time as it has cores. Ray would start a worker for each, which costs more than the task.
     A node whose object store is full, and whose disk has no room to spill to, leaves its calls to the others.
+    `step` names the progress bar. An interrupt cancels the tasks.
     """
     task = ray.remote(**_ON_EXECUTORS, **options)(function)
     waiting: dict[str | None, deque[int]] = defaultdict(deque)  # positions in `calls`, by node
@@ -72,16 +75,28 @@ def run_all(
         for moved in (index, *waiting.pop(node, ())):
             waiting[others[moved % len(others)]].append(moved)
 
-    fill_nodes()
-    while running:
-        finished, _ = ray.wait(list(running), num_returns=1, fetch_local=False)
-        freed_node, index = running.pop(finished[0])
-        if freed_node and _ran_out_of_disk(finished[0]):
-            leave_to_others(freed_node, index)
-            fill_nodes()
-        else:
-            start_next(freed_node)
+    with TaskBar(step) as bar, _cancelled_on_interrupt(running):
+        fill_nodes()
+        while running:
+            bar.update(len(calls) - len(running) - sum(map(len, waiting.values())), len(calls))
+            finished, _ = ray.wait(list(running), num_returns=1, fetch_local=False)
+            freed_node, index = running.pop(finished[0])
+            if freed_node and _ran_out_of_disk(finished[0]):
+                leave_to_others(freed_node, index)
+                fill_nodes()
+            else:
+                start_next(freed_node)
     return refs
+
+
+@contextmanager
+def _cancelled_on_interrupt(refs: Iterable[Any]) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        for ref in refs:
+            ray.cancel(ref)
+        raise
 
 
 def _ran_out_of_disk(ref: Any) -> bool:
@@ -162,7 +177,7 @@ def dataset_of(refs: list[Any], nodes: list[str | None], cores: Mapping[Any, int
         if threading.get_ident() != own_thread_id:
             return plain_remote_fn(function, **options)
         calls = [PlacedCall(node, [ref]) for node, ref in zip(nodes, refs, strict=True)]
-        results = run_all(function, calls, cores)
+        results = run_all("make a Dataset", function, calls, cores)
         return _FinishedTasks(dict(zip(refs, results, strict=True)))
 
     with _patch_lock:

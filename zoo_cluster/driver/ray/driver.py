@@ -8,6 +8,7 @@ that is new to this process, and an init that can be given up. It also keeps Ray
 import copy
 import ctypes
 import faulthandler
+import importlib
 import logging
 import os
 import signal
@@ -21,7 +22,7 @@ from importlib import import_module
 from typing import Any
 
 from ...node.ray import patches
-from ...node.ray.worker import READINESS_TASK
+from ...node.ray.worker import RAY_LIBRARIES, READINESS_TASK, SAFE_TO_PRELOAD
 from ...wire.errors import ClusterError, ConfigError
 from ...wire.views import RayletAddress
 from ..exit_hooks import keeping_handler
@@ -309,19 +310,35 @@ def living_objects() -> set[str] | None:
 
 
 def run_a_task_on(node_ids: list[str], timeout: float) -> None:
-    """Proves that each of these Ray nodes runs a task. That leaves a warm worker on each, too."""
+    """Proves that each of these Ray nodes runs a task."""
+    import ray
+
+    ray.get(announce_imports(node_ids), timeout=timeout)
+
+
+def announce_imports(node_ids: list[str]) -> list[Any]:
+    """Starts a task on each node, which tells it what this program is about to use: see `node/ray/preload.py`."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    @ray.remote(name=READINESS_TASK, num_cpus=0, max_retries=0)
-    def zoo_cluster_ready():  # type: ignore[no-untyped-def]
-        return None
+    # A program of Ray Core alone may have pandas only because PySpark has imported it.
+    uses_rays_libraries = any(name in sys.modules for name in RAY_LIBRARIES)
+    modules = [name for name in SAFE_TO_PRELOAD if name in sys.modules and uses_rays_libraries]
+    packages = [name for name in list(sys.modules) if "." not in name] if modules else []
 
-    refs = []
-    for node_id in node_ids:
+    # Its worker ends, or else it would get the next task, and import them all by itself.
+    @ray.remote(name=READINESS_TASK, num_cpus=0, max_retries=0, max_calls=1 if modules else 0)
+    def zoo_cluster_ready():  # type: ignore[no-untyped-def]
+        if modules:
+            importlib.import_module("zoo_cluster.environment.startup").expect_imports(modules, packages)
+
+    def start_on(node_id: str) -> Any:
         strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        refs.append(zoo_cluster_ready.options(scheduling_strategy=strategy).remote())
-    ray.get(refs, timeout=timeout)
+        return zoo_cluster_ready.options(scheduling_strategy=strategy).remote()
+
+    if modules:  # the libraries' helper actors run on the driver's own node
+        start_on(ray.get_runtime_context().get_node_id())
+    return [start_on(node_id) for node_id in node_ids]
 
 
 def threads_in_ray() -> set[int]:
@@ -337,14 +354,28 @@ def threads_in_ray() -> set[int]:
 
 
 def explain_deaths(notes: Callable[[], str]) -> Callable[[], None]:
-    """Adds `notes()` to Ray's errors, which say only that a worker died. Returns how to undo that."""
+    """Adds the task's id and `notes()` to Ray's errors, which say only that a worker died. Returns how to undo that."""
     from ray import exceptions
 
     def with_notes(plain_str: Callable[[Any], str]) -> Callable[[Any], str]:
-        return lambda error: plain_str(error) + notes()
+        def describe(error: Any) -> str:
+            advice = " ctx.logs(error) has its last output." if hasattr(error, "task_id") else ""
+            return plain_str(error) + advice + notes()
+
+        return describe
+
+    def deserialize_objects(worker: Any, serialized: Any, refs: Any, *arguments: Any, **keywords: Any) -> Any:
+        values = plain_deserialize(worker, serialized, refs, *arguments, **keywords)
+        for value, ref in zip(values, refs, strict=False):
+            if type(value) is exceptions.WorkerCrashedError and ref is not None:
+                value.task_id = ref.task_id().hex()
+        return values
 
     undo = ExitStack()
     if patches.EXPLAIN_DEATHS.available():
+        worker_class = type(_global_worker())
+        plain_deserialize = worker_class.deserialize_objects
+        undo.enter_context(replaced(worker_class, "deserialize_objects", deserialize_objects))
         for error_class in (exceptions.ActorDiedError, exceptions.WorkerCrashedError):
             undo.enter_context(replaced(error_class, "__str__", with_notes(error_class.__str__)))
     return undo.close

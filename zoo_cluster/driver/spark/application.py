@@ -105,8 +105,8 @@ class Application(ABC):
         """Returns a URI for checkpoints, if a folder of the driver's would not last."""
         return None
 
-    def described(self, description: str) -> AbstractContextManager[None]:
-        """Names the jobs that this thread starts, for Spark's UI."""
+    def watched(self, description: str) -> AbstractContextManager[None]:
+        """Shows the progress of the jobs that this thread starts, and cancels them if the block is interrupted."""
         return nullcontext()
 
     def supply_tasks_from(self, cluster: ClusterSpec) -> None:
@@ -115,12 +115,15 @@ class Application(ABC):
             self._supplier = replace(cluster.for_clients(), secret="", token=None, env={})
 
     @contextmanager
-    def with_arrow(self, function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-        """Yields the function for tasks whose executor may lack PyArrow. Give it to Spark inside the block."""
+    def with_arrow(self, function: Callable[..., Any], executors_have_it: bool = False) -> Iterator[Any]:
+        """Yields the function for tasks whose executor may lack PyArrow. Give it to Spark inside the block.
+
+        Where the executors are known to have it, the tasks use Spark's Python processes that are warm already.
+        """
         if self._supplier is None:
             yield function
             return
-        with self._apart_from_users_functions() as is_apart:
+        with nullcontext(False) if executors_have_it else self._apart_from_users_functions() as is_apart:
             prepare = bundle.portable(
                 "environment.spark_tasks", "prepare", codec.to_plain(self._supplier), not is_apart
             )

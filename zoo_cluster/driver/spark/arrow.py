@@ -56,7 +56,13 @@ def collect_mapped(
 
 
 def held_frame(
-    app: Application, session: Any, items: list[jobs.PlacedText], read: BatchReader, schema: Any, arrow_schema: Any
+    app: Application,
+    session: Any,
+    items: list[jobs.PlacedText],
+    read: BatchReader,
+    schema: Any,
+    arrow_schema: Any,
+    executors_have_arrow: bool = False,
 ) -> tuple[Any, bool]:
     """Returns a DataFrame that the executors hold, and False if a second copy is known to have failed.
 
@@ -69,7 +75,7 @@ def held_frame(
         return (batch.serialize() for batch in read(partition))
 
     def batches_of(texts: Any) -> Any:
-        with app.with_arrow(read_serialized) as supplied:
+        with app.with_arrow(read_serialized, executors_have_arrow) as supplied:
             batches = texts.mapPartitions(supplied)
             batches._bypass_serializer = True
             batches.id()  # only now does Spark take the function

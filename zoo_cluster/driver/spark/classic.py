@@ -118,8 +118,8 @@ class SparkApp(Application):
         home = str(default.getHomeDirectory().toString())
         return None if home.startswith("file:") else f"{home}/ray_results"
 
-    def described(self, description: str) -> AbstractContextManager[None]:
-        return jobs.described(self.context, description)
+    def watched(self, description: str) -> AbstractContextManager[None]:
+        return jobs.watched(self, description)
 
     def count_active_jobs(self) -> int:
         return len(self.scala.statusTracker().getActiveJobIds())

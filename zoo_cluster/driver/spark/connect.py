@@ -12,13 +12,14 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ...node import bundle, versions
+from ...view.progress import TaskBar
 from ...wire import network
 from ...wire.allocation import Allocation, Executor
 from ...wire.errors import StartupError
@@ -67,6 +68,28 @@ class ConnectApp(Application):
         deadline = time.monotonic() + timeout_s
         results, error = on_executors(self, work, lambda: time.monotonic() > deadline)
         return ExecutorResults(results, [], error)
+
+    @contextmanager
+    def watched(self, description: str) -> Iterator[None]:
+        session = self.context
+        tag = f"zoo_cluster-{uuid.uuid4()}"
+        own_thread = threading.current_thread()
+
+        def on_progress(stages: Any, **_: object) -> None:
+            if stages and threading.current_thread() is own_thread:  # it hears all queries of the session
+                bar.update(sum(each.num_completed_tasks for each in stages), sum(each.num_tasks for each in stages))
+
+        with TaskBar(description) as bar:
+            session.addTag(tag)
+            session.registerProgressHandler(on_progress)
+            try:
+                yield
+            except KeyboardInterrupt:
+                session.interruptTag(tag)
+                raise
+            finally:
+                session.removeProgressHandler(on_progress)
+                session.removeTag(tag)
 
     def allocation(self) -> Allocation:
         """Lists no executor, because such a list would never be brought up to date."""

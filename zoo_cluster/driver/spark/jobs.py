@@ -6,16 +6,20 @@ where it ran.
 """
 
 import re
+import threading
 import time
+import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
+from ...view.progress import SHOW_AFTER_S, TaskBar
 from . import scala
 from .executors import ExecutorList
 
 POLL_INTERVAL_S = 0.02
+PROGRESS_INTERVAL_S = 0.5
 LISTENER_TIMEOUT_MS = 2000
 MAX_LISTED_TASKS = 1000
 _DESCRIPTION_PROPERTY = "spark.job.description"
@@ -71,6 +75,47 @@ def described(context: Any, description: str) -> Iterator[None]:
     finally:
         with suppress(Exception):
             context.setLocalProperty(_DESCRIPTION_PROPERTY, earlier)
+
+
+@contextmanager
+def watched(app: JvmApp, description: str) -> Iterator[None]:
+    """PySpark's own handler of SIGINT cancels jobs, but a notebook's kernel replaces that."""
+    tag = f"zoo_cluster-{uuid.uuid4()}"
+    is_over = threading.Event()
+
+    def show_progress() -> None:
+        with suppress(Exception), TaskBar(description) as bar:  # the SparkContext may be stopped
+            wait_s = SHOW_AFTER_S
+            while not is_over.wait(wait_s):
+                bar.update(*_count_tasks(app, tag))
+                wait_s = PROGRESS_INTERVAL_S
+            if was_cut_short:
+                raise InterruptedError
+
+    was_cut_short = True
+    watcher = threading.Thread(target=show_progress, name="zoo_cluster-progress", daemon=True)
+    app.context.addJobTag(tag)
+    try:
+        watcher.start()
+        with described(app.context, description):
+            yield
+        was_cut_short = False
+    finally:
+        is_over.set()
+        with suppress(Exception):
+            app.context.removeJobTag(tag)
+            if was_cut_short:
+                app.context.cancelJobsWithTag(tag)
+            watcher.join()
+
+
+def _count_tasks(app: JvmApp, tag: str) -> tuple[int, int]:
+    """Returns how many tasks have finished and how many there are, in the stages that have begun."""
+    tracker = app.context.statusTracker()
+    jobs = filter(None, map(tracker.getJobInfo, app.scala.statusTracker().getJobIdsForTag(tag)))
+    stages = filter(None, map(tracker.getStageInfo, {stage_id for job in jobs for stage_id in job.stageIds}))
+    begun = [stage for stage in stages if stage.numActiveTasks or stage.numCompletedTasks]
+    return sum(stage.numCompletedTasks for stage in begun), sum(stage.numTasks for stage in begun)
 
 
 def placed(app: JvmApp, items: Iterable[PlacedText]) -> Any:

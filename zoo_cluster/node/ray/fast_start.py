@@ -2,7 +2,8 @@
 
 `ray start` imports Ray's whole command line, sleeps between its steps, and starts helpers that each import Ray again.
 Here Ray's own `Node` still makes the command lines, and patches change what becomes of them: workers come from the fork
-server, a thread streams the logs, and the runtime-env agent and the dashboard start at their first call.
+server, a thread streams the logs, and the runtime-env agent and the dashboard start at their first call. With
+`dashboard` the raylet keeps its dashboard agent, and waits for it, or the first tasks' metrics would be lost.
 
 The patches are `patches.FAST_START`, which the caller checks first. They stay for good, because the runner serves one
 start. Names that exist do not prove that they work as before, so on a newer Ray the node must also pass a trial.
@@ -66,10 +67,9 @@ def start(options: Options, node_dir: str, dashboard: bool, on_step: OnStep, on_
     raylet_command = _patch_process_launch(node_dir, dashboard, on_step, on_launch)
     _patch_waits(on_step)
     nodes_to_monitor = _patch_log_monitor()
-    if not dashboard:
-        _patch_out_dashboard()
-        if _has_port_files():  # with a port, the daemons would call the absent agent and complain
-            options = options | {"dashboard-agent-grpc-port": 0, "metrics-export-port": 0}
+    _patch_out_dashboard(keeps_agent=dashboard)
+    if not dashboard and _has_port_files():  # with a port, the daemons would call the absent agent and complain
+        options = options | {"dashboard-agent-grpc-port": 0, "metrics-export-port": 0}
     public_start.adjust_daemon_environments(node_dir)
     if options.keys() <= _DIRECT_OPTIONS:
         _construct_node(options, dashboard)
@@ -157,7 +157,7 @@ def _patch_log_monitor() -> list[Any]:
     return nodes
 
 
-def _patch_out_dashboard() -> None:
+def _patch_out_dashboard(keeps_agent: bool) -> None:
     from ray._private import utils
     from ray._private.node import Node
 
@@ -165,7 +165,8 @@ def _patch_out_dashboard() -> None:
         node._webui_url = ""
 
     Node.start_api_server = start_no_api_server
-    utils.get_dashboard_dependency_error = lambda: ImportError("not needed")  # the real one imports them all
+    # The real one imports them all. With an error the agent would be a minimal one.
+    utils.get_dashboard_dependency_error = lambda: None if keeps_agent else ImportError("not needed")
 
 
 def _has_port_files() -> bool:
@@ -186,6 +187,8 @@ def _slim_raylet_command(command: list[str], node_dir: str, dashboard: bool) -> 
         "--python_worker_command": fork_client + flags["--python_worker_command"][len(python) :],
         "--runtime_env_agent_command": _NO_AGENT,
     }
+    if flags.get("--num_prestart_python_workers", "0") != "0":  # a later fork is quick, and has more preloaded
+        changes["--num_prestart_python_workers"] = "1"
     if not dashboard:
         changes["--dashboard_agent_command"] = _NO_AGENT
     if _has_port_files():

@@ -173,9 +173,31 @@ DISOWN_IN_CHILD = Patch(
 )
 EXPLAIN_DEATHS = Patch(
     reason="Ray's errors say only that a worker died.",
-    needs=("ray.exceptions:ActorDiedError", "ray.exceptions:WorkerCrashedError"),
-    without="only the events say that a worker was killed for its memory",
-    changes=("error_class.__str__",),
+    needs=(
+        "ray.exceptions:ActorDiedError",
+        "ray.exceptions:WorkerCrashedError",
+        "ray._private.worker:Worker.deserialize_objects",
+    ),
+    without="only the events say that a worker was killed for its memory, and logs(error) gives the latest crash",
+    changes=("error_class.__str__", "worker_class.deserialize_objects", "value.task_id"),
+)
+WORKER_JOURNAL = Patch(
+    reason="Ray names a worker's log files by its id, and loses its records of the tasks just before a crash.",
+    needs=(
+        "ray._private.worker:Worker.actor_name",
+        "ray._private.worker:Worker.current_task_function_name",
+        "ray._private.worker:Worker.current_task_name",
+        "ray._private.worker:Worker.get_err_file_path",
+        "ray._private.worker:Worker.get_out_file_path",
+        "ray._private.worker:Worker.record_task_log_start",
+    ),
+    without="logs() finds no worker, and the status shows none that died",
+    changes=("worker.record_task_log_start",),
+)
+WORKER_EXITS = Patch(
+    reason="Only the GCS knows whether Ray meant a worker to end.",
+    needs=("ray._raylet:GcsClientOptions.create", "ray._raylet:GlobalStateAccessor.get_worker_info"),
+    without="the status also shows an actor as dead that `ray.kill` has ended",
 )
 EXPLAIN_FULL_STORE = Patch(
     reason="With spilling off, Ray's error for a full object store blames the disk.",
@@ -263,6 +285,8 @@ ON_DRIVER = (
     ABANDON_INIT,
     DISOWN_IN_CHILD,
     EXPLAIN_DEATHS,
+    WORKER_JOURNAL,
+    WORKER_EXITS,
     EXPLAIN_FULL_STORE,
     IGNORE_UV_RUN,
     REREAD_SETTINGS,
@@ -272,6 +296,12 @@ ON_DRIVER = (
 
 # Checked at first use, because they need a session or a slow import.
 
+PACE_TRAIN = Patch(
+    reason="`train.report` waits for a poll, which by default comes every 2 s whatever the cluster's size.",
+    needs=("ray.train.v2._internal.execution.controller.controller:DEFAULT_HEALTH_CHECK_INTERVAL_S",),
+    without="`train.report` takes up to 2 s",
+    changes=("controller.DEFAULT_HEALTH_CHECK_INTERVAL_S",),
+)
 COUNT_GPUS = Patch(
     reason="The drop-in gives a head on the driver as many GPUs as `ray.util.spark` would.",
     needs=("ray._private.accelerators:NvidiaGPUAcceleratorManager.get_current_node_num_accelerators",),
@@ -366,6 +396,15 @@ TRIAL_FOLDERS = Patch(
     without="the working folders of Tune's trials may stay on the executors' hosts",
     if_present=("ray.tune.experiment.trial:_noop_logger_creator",),
     changes=("module.* in install",),
+)
+SERVE_PORTS = Patch(
+    reason="Serve listens on the head's loopback, and a laptop's program calls it on its own.",
+    needs=(
+        "ray.serve._private.client:ServeControllerClient.__init__(controller)",
+        "ray.serve._private.client:ServeControllerClient.shutdown",
+    ),
+    without="the driver reaches Serve only at the address that `ctx.forward(8000)` returns",
+    changes=("client_class.__init__", "client_class.shutdown"),
 )
 RAYDP_STAND_IN = Patch(
     reason="`ray.data.from_spark` and `Dataset.to_spark` import RayDP, so a stand-in takes that module's name.",
@@ -617,9 +656,9 @@ PUBLIC_WRAPPERS = (
         changes=("faulthandler.enable", "constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER"),
     ),
     Patch(
-        reason="A script under `zoo-cluster run` calls `ray.init()` itself, and must get the driver's raylet.",
+        reason="A laptop's program calls `ray.init()` itself, and must get the driver's raylet.",
         needs=(),
-        without="that call would start a local cluster, or take any raylet of the host",
+        without="that call would raise, start a local cluster, or take any raylet of the host",
         changes=("ray.init",),
     ),
     Patch(

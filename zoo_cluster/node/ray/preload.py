@@ -1,9 +1,12 @@
 """A second fork server, which imports for all workers of its node. They come from it once it listens.
 
 It first imports what the setting `preload` names. It is apart from the first server, so that a node's start
-never waits for those. After that it learns: once a worker has begun to import one of `worker.SAFE_TO_PRELOAD`, the
-server imports it too, just before its next fork. So a node that starts no further worker pays nothing, and no library
-is fetched that no task has imported.
+never waits for those. After that it learns which of `worker.SAFE_TO_PRELOAD` the job needs:
+
+- What the driver has imported, at its start and at its first `from_spark`, the server imports in the background.
+  A node that lacks some of the driver's libraries leaves that out, so none is fetched that no task has imported.
+- What a worker has begun to import, the server imports just before its next fork. So a node that starts no further
+  worker pays nothing.
 
 It gives up if an import rules out forking, or if the agent wants its memory. Workers then come from the first server.
 """
@@ -28,6 +31,7 @@ from . import runtime_env, worker
 from .forkable_imports import ForkableImports
 
 MAX_REASON_CHARS = 1000
+MARK_POLL_MS = 200
 _WAIT_FOR_EVER = "import signal; signal.pause()"
 
 
@@ -46,7 +50,7 @@ def run(request: fork_request.ForkRequest) -> None:
     request.link.close()
     first_server = os.path.join(job.node_dir, fork_request.SOCKET_NAME)
     worker.after_fork.append(imports.repair_child)
-    worker.instead_of_new_interpreter.append(partial(_pass_on, first_server, bool(job.modules)))
+    worker.instead_of_new_interpreter = partial(_pass_on, first_server, bool(job.modules))
     with suppress(FileNotFoundError):
         os.unlink(first_server + fork_client.PRELOADED_SUFFIX)
     listener.bind(first_server + fork_client.PRELOADED_SUFFIX)
@@ -55,13 +59,22 @@ def run(request: fork_request.ForkRequest) -> None:
 
 
 def _learn(imports: ForkableImports, listener: socket.socket) -> None:
-    """Waits for a caller, and then imports what workers have. That caller would most likely import the same."""
+    """Returns when there is a caller. That would most likely import what earlier workers have."""
     callers = select.poll()
     callers.register(listener, select.POLLIN)
-    callers.poll()
-    modules = [name for name in worker.SAFE_TO_PRELOAD if name not in sys.modules and worker.has_imported(name)]
+    while not callers.poll(MARK_POLL_MS):
+        _import_marked(imports, [worker.EXPECTED])
+    _import_marked(imports, [worker.EXPECTED, worker.IMPORTED])
+
+
+def _import_marked(imports: ForkableImports, kinds: list[str]) -> None:
+    missing = [name for name in worker.SAFE_TO_PRELOAD if name not in sys.modules]
+    modules = [name for name in missing if any(worker.has_mark(kind, name) for kind in kinds)]
     if not modules:
         return
+    if set(modules) & set(worker.RAY_LIBRARIES):  # their actors import these too, and the driver's node has not
+        worker.import_if_present(worker.TASK_IMPORTS)
+        modules.append("ray.dag")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an import may wait for a child of its own
     obstacle = imports.add(modules)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -16,6 +16,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
 
+from .. import worker_journal
 from ..fork_request import ForkRequest, run_script
 from ..linux import procs
 from ..linux.node_dir import MARKER
@@ -33,16 +34,21 @@ TASK_IMPORTS = (
     "ray._private.arrow_serialization",
     "starlette.datastructures",
 )
-# The server of `preload` imports these unasked. Their native parts are NumPy and Arrow, which stock Ray loads in every
+# The server of `preload` imports these unasked. Their native parts are Arrow and a BLAS, which stock Ray loads in every
 # worker. Not PyTorch or XGBoost: a task may set variables for them before it imports them.
-SAFE_TO_PRELOAD = ("pandas", "ray.data", "ray.train", "ray.tune")
+RAY_LIBRARIES = ("ray.data", "ray.train", "ray.tune")
+TRAIN_CONTROLLER = "ray.train.v2._internal.execution.controller.controller"
+_DATA_EXECUTOR = "ray.data._internal.execution.streaming_executor"
+SAFE_TO_PRELOAD = ("pandas", "scipy.stats", *RAY_LIBRARIES, TRAIN_CONTROLLER, _DATA_EXECUTOR)
+IMPORTED = "imported"  # the mark of a module that a worker of this node has begun to import
+EXPECTED = "expected"  # and of one that a driver has announced
 _START_IMPORTS = ("ray._private.node", "ray._private.parameter", "ray._private.runtime_env.setup_hook", "uvloop")
 _RUN_REAPER = ";".join(
     [
         "import sys",
         "sys.path.insert(0,sys.argv[1])",
         "from zoo_cluster.node.worker_reaper import main",
-        "main(int(sys.argv[2]))",
+        "main(int(sys.argv[2]),sys.argv[3])",
     ]
 )
 READINESS_TASK = "zoo_cluster_ready"
@@ -52,7 +58,7 @@ THREADS_VARIABLE = "OMP_NUM_THREADS"
 # Each takes a worker's env_vars, and says if a library that the fork server has loaded is no longer the driver's.
 outdated_checks: list[Callable[[dict[str, str]], str | None]] = []
 after_fork: list[Callable[[], None]] = []  # what the server of `preload` leaves each worker to do
-instead_of_new_interpreter: list[Callable[[ForkRequest, str], NoReturn]] = []  # likewise; it takes the reason
+instead_of_new_interpreter: Callable[[ForkRequest, str], NoReturn] | None = None  # likewise; it takes the reason
 
 
 # In the fork server.
@@ -79,13 +85,17 @@ def import_if_present(names: tuple[str, ...]) -> None:
             import_module(name)
 
 
-def has_imported(module: str) -> bool:
-    """Returns whether a forked worker of this node has ever begun to import it."""
-    return os.path.exists(_mark_of(module))
+def has_mark(kind: str, module: str) -> bool:
+    return os.path.exists(_path_of_mark(kind, module))
 
 
-def _mark_of(module: str) -> str:
-    return os.path.join(os.environ[MARKER], f"imported-{module}")
+def set_mark(kind: str, module: str) -> None:
+    with suppress(OSError, KeyError):  # a task may have cleared its variables
+        open(_path_of_mark(kind, module), "w").close()
+
+
+def _path_of_mark(kind: str, module: str) -> str:
+    return os.path.join(os.environ[MARKER], f"{kind}-{module}")
 
 
 # In its children.
@@ -136,7 +146,8 @@ def run(request: ForkRequest) -> None:
 def _become_reaper(worker_pid: int) -> NoReturn:
     procs.signal_on_parent_death(os.getppid(), signal.SIGINT)
     # A new image, so that the reaper does not hold a second copy of Ray's pages in YARN's count.
-    os.execv(sys.executable, [sys.executable, "-IS", "-c", _RUN_REAPER, ARCHIVE, str(worker_pid)])
+    journal = worker_journal.path_of(os.environ[MARKER], worker_pid)
+    os.execv(sys.executable, [sys.executable, "-IS", "-c", _RUN_REAPER, ARCHIVE, str(worker_pid), journal])
 
 
 def _run_worker(request: ForkRequest) -> None:
@@ -151,8 +162,8 @@ def _run_worker(request: ForkRequest) -> None:
     worker_argv = [word for word in argv[1:] if not _is_for_setup(word)]
     sys.path[sys.path.index(ARCHIVE)] = os.path.dirname(worker_argv[0])  # as for a script. PYTHONPATH has ours too
     if reason := _reason_for_new_interpreter(context):
-        for pass_on in instead_of_new_interpreter:
-            pass_on(request, reason)
+        if instead_of_new_interpreter:
+            instead_of_new_interpreter(request, reason)
         runtime_env.say_once(reason)
         context_word = CONTEXT_FLAG + json.dumps(context | {"py_executable": shlex.quote(python)})
         run_script([context_word if word.startswith(CONTEXT_FLAG) else word for word in argv])
@@ -162,14 +173,13 @@ def _run_worker(request: ForkRequest) -> None:
         step()
     _defer_arrow()
     for module in SAFE_TO_PRELOAD:
-        around_import(module, partial(_marking, _mark_of(module)), ExitStack())
+        around_import(module, partial(_marking, module), ExitStack())
     run_script(worker_argv)
 
 
 @contextmanager
-def _marking(path: str, _: object) -> Iterator[None]:
-    with suppress(OSError):
-        open(path, "w").close()
+def _marking(module: str, _: object) -> Iterator[None]:
+    set_mark(IMPORTED, module)
     yield
 
 

@@ -3,32 +3,53 @@
 import os
 import sys
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from .. import lost_hosts
 from ..linux.node_dir import MARKER
-from . import full_store
+from ..worker_journal import Journal
+from . import full_store, patches
 from .import_hook import after_import
+from .worker import TRAIN_CONTROLLER
 
-TRAIN_CONTROLLER = "ray.train.v2._internal.execution.controller.controller"
-TRAIN_POLL_VARIABLE = "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"
 _TRAIN_POLL_PER_NODE_S = 0.01  # its controller asks every worker, so a large cluster is asked less often
 _MIN_TRAIN_POLL_S = 0.05
 _RAYS_TRAIN_POLL_S = 2.0
 
 
-def pace_train() -> None:
+class TrainPollInterval:
     """Ray Train takes one report from a worker per poll, and `train.report` waits for that.
 
-    Each `fit()` has a new actor for its controller, which reads the interval. So that follows the cluster's size.
+    The controller of each `fit()` reads its default interval with `float`. So that follows the cluster's size.
     """
-    if TRAIN_POLL_VARIABLE not in os.environ:
-        nodes = sum(node["Alive"] for node in sys.modules["ray"].nodes())
-        interval_s = min(_RAYS_TRAIN_POLL_S, max(_MIN_TRAIN_POLL_S, _TRAIN_POLL_PER_NODE_S * nodes))
-        os.environ[TRAIN_POLL_VARIABLE] = f"{interval_s:.2f}"
+
+    def __float__(self) -> float:
+        nodes: int = sum(node["Alive"] for node in sys.modules["ray"].nodes())
+        return min(_RAYS_TRAIN_POLL_S, max(_MIN_TRAIN_POLL_S, _TRAIN_POLL_PER_NODE_S * nodes))
+
+
+def pace_train(controller: Any) -> None:
+    if patches.PACE_TRAIN.available():
+        controller.DEFAULT_HEALTH_CHECK_INTERVAL_S = TrainPollInterval()
+
+
+def keep_journal(node_dir: str) -> None:
+    if not patches.WORKER_JOURNAL.available():
+        return
+    worker = sys.modules["ray._private.worker"].global_worker
+    journal = Journal(node_dir)
+    record_task_log_start = worker.record_task_log_start
+
+    def on_task_start(task_id: Any, *arguments: Any) -> None:
+        journal.note_task(worker, task_id.hex())
+        record_task_log_start(task_id, *arguments)
+
+    worker.record_task_log_start = on_task_start
 
 
 if MARKER in os.environ:
-    after_import(TRAIN_CONTROLLER, lambda _: pace_train(), ExitStack())
+    keep_journal(os.environ[MARKER])
+    after_import(TRAIN_CONTROLLER, pace_train, ExitStack())
     if os.environ.get(full_store.THRESHOLD_VARIABLE) == "0":
         full_store.explain()
     with suppress(RuntimeError):  # no thread can be started, which must not end the worker

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import socket
+import threading
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -86,7 +87,8 @@ class ToolPorts:
         self._publish(AGENT_BY_ID_PREFIX + ray_node_id, json.dumps([ip, *ports]))
         self._publish(AGENT_BY_IP_PREFIX + ip, json.dumps([ray_node_id, *ports]))
 
-    def offer_api_server(self) -> None:
+    def offer_api_server(self, at_once: bool = False) -> None:
+        """`at_once` also starts it, in the background. Callers wait for that as for any start."""
         host = self._options["dashboard-host"]
         if host in _ALL_INTERFACES:  # that would take the port on PRIVATE_IP too
             host = self._surroundings.ip
@@ -100,7 +102,10 @@ class ToolPorts:
             log_file="dashboard.log",
             is_api_server=True,
         )
-        _ApiServerPort(listener, Tool(spec, self._surroundings), self._gcs).start()
+        tool = Tool(spec, self._surroundings)
+        _ApiServerPort(listener, tool, self._gcs).start()
+        if at_once:
+            threading.Thread(target=_start_unasked, args=[tool], daemon=True).start()
         for key in _API_SERVER_KEYS:
             self._publish(key, network.join(self._surroundings.ip if host == HIDDEN_API_HOST else host, port))
 
@@ -157,6 +162,11 @@ class _ApiServerPort(_HeldPort):
             _refuse(connection, f"The GCS did not describe the actor: {type(error).__name__}: {error}")
         else:
             send_json(connection, HTTPStatus.OK, "OK", description)
+
+
+def _start_unasked(tool: Tool) -> None:
+    with suppress(Unavailable):  # the drivers print why
+        tool.ensure_running(tell_drivers=True)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -100,7 +100,7 @@ class Tool:
             self._retry_at = time.monotonic() + RETRY_DELAY_S
             raise Unavailable(self._failure) from None
         self._warned.clear()
-        self._report(f"{self._spec.name} was called, and started in {time.monotonic() - started_at:.1f} s")
+        self._report(f"{self._spec.name} has started in {time.monotonic() - started_at:.1f} s")
 
     def _launch(self) -> None:
         """Forks the tool and waits for it. `process.run` is the other end of the link."""

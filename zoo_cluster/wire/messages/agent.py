@@ -13,6 +13,7 @@ from ..immutable import immutable
 from ..reports import AgentInfo, Demand, GcsState, NodeReport
 from ..snapshot import Membership
 from ..specs import DesiredState
+from ..workers import WorkerQuery, WorkerRecord
 
 # From the agent.
 
@@ -83,6 +84,11 @@ class LogTail(Message):
 
 
 @immutable
+class WorkerNews(Message):
+    records: list[WorkerRecord]
+
+
+@immutable
 class AgentEvent(Message):
     """For the cluster's event log. The controller adds which node it is from."""
 
@@ -98,7 +104,7 @@ class AgentLeaving(Message):
     reason: str
 
 
-FromAgent = Heartbeat | AgentReport | LogTail | AgentEvent | AgentLeaving | Reply
+FromAgent = Heartbeat | AgentReport | LogTail | WorkerNews | AgentEvent | AgentLeaving | Reply
 
 # From the controller.
 
@@ -152,6 +158,13 @@ class LogChunk:
 @immutable
 class ReadLogs(Request[LogChunk]):
     offsets: dict[str, int] = field(default_factory=dict)  # how much of each file the caller has read
+
+
+@immutable
+class FindWorker(Request[list[WorkerRecord]]):
+    """Gives the node's best match, if it has any."""
+
+    query: WorkerQuery
 
 
 @immutable
@@ -210,4 +223,4 @@ class FlushOutput(Request[bool]):
 
 
 GcsRequest = PollGcs | PublishMembership | EndRayNodes | WithdrawRequest | RestoreRequest | TellDrivers
-AgentRequest = ReadLogs | GcsRequest | MeasureSpeed | FlushOutput
+AgentRequest = ReadLogs | FindWorker | GcsRequest | MeasureSpeed | FlushOutput

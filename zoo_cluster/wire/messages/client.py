@@ -13,6 +13,7 @@ from ..immutable import immutable
 from ..snapshot import Snapshot
 from ..specs import DEFAULT_GROUP, ClusterSpec
 from ..views import Hold, NodeView, Progress, RayletAddress, Replacement
+from ..workers import WorkerQuery, WorkerRecord
 
 # Requests that only read. They are also answered after the cluster's end.
 
@@ -60,6 +61,11 @@ class GetLogs(Request[LogPage]):
     previous: bool = False
     cached: bool = False  # only what the controller has, without asking the agent
     cursors: LogCursors = field(default_factory=dict)
+
+
+@immutable
+class GetWorker(Request[WorkerRecord]):
+    query: WorkerQuery
 
 
 @immutable
@@ -215,6 +221,7 @@ Query = (
     | ListNodes
     | GetEvents
     | GetLogs
+    | GetWorker
     | GetLastFailureLogs
     | GetTimeline
     | GetReplacement
@@ -276,6 +283,11 @@ class WorkerKilled(Message):
 
 
 @immutable
+class WorkerDied(Message):
+    """The status has a new one among its `dead_workers`."""
+
+
+@immutable
 class Copying(Message):
     """Nodes have been fetching libraries or files for a while. Sizes are in bytes, for all nodes together."""
 
@@ -321,6 +333,7 @@ Notice = (
     | NodeEnded
     | ClientLeft
     | WorkerKilled
+    | WorkerDied
     | Copying
     | SaveRequested
     | MembershipSettled

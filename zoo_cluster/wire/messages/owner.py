@@ -14,6 +14,7 @@ from ..immutable import immutable
 from ..snapshot import Snapshot
 from ..specs import NO_DRIVER_SHARE, ClusterSpec, DriverShare, NodeSpec
 from ..views import Progress
+from ..workers import WorkerRecord
 
 LINK_SECRET = "no other process has these sockets"
 MAX_MESSAGE_BYTES = 60 * 2**20  # more than on other links: enough for the status of 10,000 nodes
@@ -155,6 +156,11 @@ class KeptLogs(Message):
 
 
 @immutable
+class KeptWorker(Message):
+    record: WorkerRecord
+
+
+@immutable
 class FinalState(Message):
     progress: Progress
     snapshot: Snapshot
@@ -162,4 +168,4 @@ class FinalState(Message):
     last_failure_logs: dict[str, str]
 
 
-Keepsake = NewEvents | KeptLogs | FinalState
+Keepsake = NewEvents | KeptLogs | KeptWorker | FinalState

@@ -1,0 +1,73 @@
+"""Asks the GCS whether Ray meant a worker to end, and notes that in its journal. The Ray runner runs this.
+
+The exit status cannot tell: `ray.kill` and a crash may both give 1, or SIGKILL.
+"""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from .. import worker_journal
+from . import patches
+
+POLL_INTERVAL_S = 0.1
+GCS_LEARNS_WITHIN_S = 1.0
+MAX_REASON_CHARS = 300
+_INTENDED = ("INTENDED_SYSTEM_EXIT", "INTENDED_USER_EXIT")
+_UNEXPLAINED = "SYSTEM_ERROR"  # its detail lists all that might have happened
+
+
+class PostMortem:
+    def __init__(self, node_dir: str, gcs_address: str) -> None:
+        self._node_dir = node_dir
+        self._gcs_address = gcs_address
+        self._missed_at: dict[int, float] = {}  # by pid
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(POLL_INTERVAL_S)
+            journals = worker_journal.journals_in(self._node_dir)
+            gone = [pid for pid in journals if not os.path.exists(f"/proc/{pid}")]
+            self._missed_at = {pid: self._missed_at.get(pid, time.monotonic()) for pid in gone}
+            for pid in gone:
+                facts = worker_journal.read(journals[pid])
+                if worker_journal.awaits_verdict(facts) and (verdict := self._judge(pid, facts)):
+                    worker_journal.append(self._node_dir, pid, time=time.time(), **verdict)
+
+    def _judge(self, pid: int, facts: worker_journal.Facts) -> worker_journal.Facts | None:
+        """Returns None if the raylet may not have told the GCS yet."""
+        with suppress(Exception):  # the GCS is away
+            if verdict := self._ask_gcs(facts["id"]):
+                return verdict
+        if time.monotonic() - self._missed_at[pid] > GCS_LEARNS_WITHIN_S:
+            return {"died": bool(facts.get("exit_code"))}
+        return None
+
+    def _ask_gcs(self, worker_id: str) -> worker_journal.Facts | None:
+        if not patches.WORKER_EXITS.available():
+            return None
+        import ray
+        from ray.core.generated import common_pb2, gcs_pb2
+
+        row = gcs_pb2.WorkerTableData.FromString(self._gcs.get_worker_info(ray.WorkerID.from_hex(worker_id)))
+        if row.is_alive:
+            return None
+        exit_type = common_pb2.WorkerExitType.Name(row.exit_type)
+        reason = "" if exit_type == _UNEXPLAINED else " ".join(row.exit_detail.split())[:MAX_REASON_CHARS]
+        return {"died": exit_type not in _INTENDED, "rays_reason": reason}
+
+    @cached_property
+    def _gcs(self) -> Any:
+        import ray
+
+        options = ray._raylet.GcsClientOptions.create(self._gcs_address, None, True, False)
+        accessor = ray._raylet.GlobalStateAccessor(options)
+        if not accessor.connect():
+            raise ConnectionError(self._gcs_address)
+        return accessor
