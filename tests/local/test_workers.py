@@ -7,7 +7,7 @@ import pytest
 import ray
 from support import wait_for, work
 
-from zoo_cluster.driver.ray import driver
+from zoo_cluster.driver.ray import readiness
 
 pytestmark = [pytest.mark.slow, pytest.mark.corner]
 STOCK = {"PYTHON_NOT_FORKED": "1"}  # an interpreter reads such names as it starts, so its workers get a new one
@@ -95,7 +95,7 @@ def test_a_forked_worker_behaves_as_a_new_one(start, tmp_path):
 @pytest.fixture(autouse=True)
 def as_a_driver_of_ray_core(monkeypatch):
     """Other tests have imported Ray's libraries into this process."""
-    monkeypatch.setattr(driver, "RAY_LIBRARIES", ())
+    monkeypatch.setattr(readiness, "RAY_LIBRARIES", ())
 
 
 def new_worker_has(module, env_vars=()):

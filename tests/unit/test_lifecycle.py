@@ -14,7 +14,7 @@ from support.crowd import Crowd, CrowdLauncher
 
 from zoo_cluster import RayContext, StartupError, cluster, context, owner
 from zoo_cluster.driver.handle import LastingHandle
-from zoo_cluster.driver.ray import driver
+from zoo_cluster.driver.ray import readiness
 from zoo_cluster.driver.spark.application import Application
 from zoo_cluster.driver.spark.classic import SparkApp
 from zoo_cluster.node import versions
@@ -109,7 +109,7 @@ def new_context(monkeypatch):
     monkeypatch.setattr(context.spark_app, "context_of", lambda sc: sc)
     monkeypatch.setattr(context.spark_app, "describe", lambda sc: SPARK)
     monkeypatch.setattr(versions, "check_dashboard", lambda: None)
-    monkeypatch.setattr(driver, "run_a_task_on", lambda node_ids, timeout: None)
+    monkeypatch.setattr(readiness, "run_a_task_on", lambda node_ids, timeout: None)
     monkeypatch.setattr(owner, "RddLauncher", Launcher)
     monkeypatch.setattr(cluster, "RayDriver", Ray)
     monkeypatch.setattr(owner.OwnedCluster, "latest", None)

@@ -37,8 +37,8 @@ def test_a_journal_stays_small_and_keeps_the_last_tasks_and_every_name(tmp_path,
     draw = random.Random(seed)
     journal = Journal(str(tmp_path))
     names = ['odd "name"\n\udc80é', *draw.choices(["a", "b", "c"], k=draw.randrange(2000))]
-    for number, worker.current_task_name in enumerate(names):
-        journal.note_task(worker, f"{number:048x}")
+    for number, name in enumerate(names):
+        journal.note_task(worker, f"{number:048x}", name)
     (record,) = JournalReader(str(tmp_path)).news(1)
     assert len(record.tasks) <= 3 * KEPT_TASKS
     assert set(record.tasks.values()) == set(names)
@@ -46,8 +46,7 @@ def test_a_journal_stays_small_and_keeps_the_last_tasks_and_every_name(tmp_path,
 
 
 def test_a_record_is_sent_when_it_changes_and_its_journal_goes_with_its_last(tmp_path, worker):
-    worker.current_task_name = "f"
-    Journal(str(tmp_path)).note_task(worker, "01")
+    Journal(str(tmp_path)).note_task(worker, "01", "f")
     reader = JournalReader(str(tmp_path))
     assert [record.ending for record in reader.news(1)] == [None]
     assert reader.news(1) == []

@@ -31,7 +31,7 @@ from ..wire.snapshot import Snapshot
 from ..wire.states import ClusterState, NodeState
 from ..wire.views import GroupProgress, Hold, HoldKind, Progress, no_such_group
 from .handle import ClusterHandle
-from .ray import driver
+from .ray import readiness
 from .ray_session import RaySession
 
 SAY_WAITING_AFTER_S = 5.0
@@ -48,7 +48,7 @@ def run_a_task_on_every_node(handle: ClusterHandle, timeout_s: float) -> None:
     for node in handle.request(ListNodes()):
         if node.ray and node.rank is not None and node.state is NodeState.RUNNING:
             ray_node_ids.append(node.ray.node_id)
-    driver.run_a_task_on(ray_node_ids, timeout_s)
+    readiness.run_a_task_on(ray_node_ids, timeout_s)
 
 
 class Startup:

@@ -85,9 +85,9 @@ class Journal:
         self._descriptor: int | None = None
         self._lock = threading.Lock()
 
-    def note_task(self, worker: Any, task_id: str) -> None:
+    def note_task(self, worker: Any, task_id: str, name: str) -> None:
         """`worker` is Ray's object for this process."""
-        name = str(worker.current_task_name)[:MAX_NAME_CHARS]
+        name = name[:MAX_NAME_CHARS]
         with self._lock, suppress(OSError):
             self._tasks[task_id] = name
             if self._descriptor is None or name.endswith(CONSTRUCTOR) or len(self._tasks) > 3 * KEPT_TASKS:

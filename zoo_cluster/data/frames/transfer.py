@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ...driver.ray import driver
+from ...driver.ray import readiness
 from ...driver.spark.app import is_connect
 from ...driver.spark.application import Application
 from ...node.block_store import Store
@@ -82,7 +82,7 @@ class DataTransfer:
 
             if not self._has_announced:  # the nodes can import Ray Data while Spark computes
                 self._has_announced = True
-                driver.announce_imports([store.ray_node_id for store in held if store.ray_node_id])
+                readiness.announce_imports([store.ray_node_id for store in held if store.ray_node_id])
             try:
                 with app.watched("hand a DataFrame to Ray"):
                     written = jobs.write_blocks(app, df, prefix, held, self._stores, dense_columns)

@@ -8,7 +8,6 @@ that is new to this process, and an init that can be given up. It also keeps Ray
 import copy
 import ctypes
 import faulthandler
-import importlib
 import logging
 import os
 import signal
@@ -22,7 +21,6 @@ from importlib import import_module
 from typing import Any
 
 from ...node.ray import patches
-from ...node.ray.worker import RAY_LIBRARIES, READINESS_TASK, SAFE_TO_PRELOAD
 from ...wire.errors import ClusterError, ConfigError
 from ...wire.views import RayletAddress
 from ..exit_hooks import keeping_handler
@@ -307,38 +305,6 @@ def living_objects() -> set[str] | None:
         return None
     reference_counts = _global_worker().core_worker.get_all_reference_counts()
     return {os.fsdecode(object_id) for object_id in reference_counts}  # Ray gives the hex digits as bytes
-
-
-def run_a_task_on(node_ids: list[str], timeout: float) -> None:
-    """Proves that each of these Ray nodes runs a task."""
-    import ray
-
-    ray.get(announce_imports(node_ids), timeout=timeout)
-
-
-def announce_imports(node_ids: list[str]) -> list[Any]:
-    """Starts a task on each node, which tells it what this program is about to use: see `node/ray/preload.py`."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    # A program of Ray Core alone may have pandas only because PySpark has imported it.
-    uses_rays_libraries = any(name in sys.modules for name in RAY_LIBRARIES)
-    modules = [name for name in SAFE_TO_PRELOAD if name in sys.modules and uses_rays_libraries]
-    packages = [name for name in list(sys.modules) if "." not in name] if modules else []
-
-    # Its worker ends, or else it would get the next task, and import them all by itself.
-    @ray.remote(name=READINESS_TASK, num_cpus=0, max_retries=0, max_calls=1 if modules else 0)
-    def zoo_cluster_ready():  # type: ignore[no-untyped-def]
-        if modules:
-            importlib.import_module("zoo_cluster.environment.startup").expect_imports(modules, packages)
-
-    def start_on(node_id: str) -> Any:
-        strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        return zoo_cluster_ready.options(scheduling_strategy=strategy).remote()
-
-    if modules:  # the libraries' helper actors run on the driver's own node
-        start_on(ray.get_runtime_context().get_node_id())
-    return [start_on(node_id) for node_id in node_ids]
 
 
 def threads_in_ray() -> set[int]:

@@ -186,9 +186,8 @@ def _slim_raylet_command(command: list[str], node_dir: str, dashboard: bool) -> 
     changes = {
         "--python_worker_command": fork_client + flags["--python_worker_command"][len(python) :],
         "--runtime_env_agent_command": _NO_AGENT,
+        "--num_prestart_python_workers": "0",  # a later fork is quick, and has more preloaded
     }
-    if flags.get("--num_prestart_python_workers", "0") != "0":  # a later fork is quick, and has more preloaded
-        changes["--num_prestart_python_workers"] = "1"
     if not dashboard:
         changes["--dashboard_agent_command"] = _NO_AGENT
     if _has_port_files():

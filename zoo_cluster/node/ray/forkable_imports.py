@@ -67,7 +67,6 @@ class ForkableImports:
         libraries = _native_libraries()
         runtime_env.note_native_libraries(libraries - earlier_libraries)
         self._pools = _ThreadPools(libraries)
-        gc.freeze()  # the children's collections would copy every page
         return None
 
     def repair_child(self) -> None:
@@ -83,6 +82,7 @@ class ForkableImports:
         except BaseException as error:
             return f"failed with {type(error).__name__}: {error}"
         gc.collect()  # closes the files that only garbage holds
+        gc.freeze()  # the children's collections would copy every page, and the next one here would take longer
         if obstacle := self._leftovers.obstacle():
             return obstacle
         if self._seeds.has_drawn() or _ray_id_in_a_child() == _ray_id_in_a_child():

@@ -33,6 +33,9 @@ TASK_IMPORTS = (
     "ray._common.usage.usage_lib",
     "ray._private.arrow_serialization",
     "starlette.datastructures",
+    "zoo_cluster.environment.spark_habits",
+    "zoo_cluster.node.ray.copied_variables",
+    "zoo_cluster.storage.file_apis",
 )
 # The server of `preload` imports these unasked. Their native parts are Arrow and a BLAS, which stock Ray loads in every
 # worker. Not PyTorch or XGBoost: a task may set variables for them before it imports them.
@@ -214,17 +217,16 @@ def _defer_arrow() -> None:
     register = serializers._register_custom_datasets_serializers
 
     def register_when_needed(context: Any) -> None:
-        if _runs_a_users_task():
+        if _runs_tasks():
             _keep_thread_count_for_numpy()
         after_import("pyarrow", lambda _: register(context), ExitStack())
 
     serializers._register_custom_datasets_serializers = register_when_needed
 
 
-def _runs_a_users_task() -> bool:
-    """An actor keeps its CPUs for life. The readiness task has none, and must not limit the tasks that follow it."""
-    worker = sys.modules["ray._private.worker"].global_worker
-    return bool(worker.actor_id.is_nil()) and worker.current_task_name != READINESS_TASK
+def _runs_tasks() -> bool:
+    """An actor keeps its CPUs for life."""
+    return bool(sys.modules["ray._private.worker"].global_worker.actor_id.is_nil())
 
 
 def _keep_thread_count_for_numpy() -> None:

@@ -10,7 +10,7 @@ from ..linux.node_dir import MARKER
 from ..worker_journal import Journal
 from . import full_store, patches
 from .import_hook import after_import
-from .worker import TRAIN_CONTROLLER
+from .worker import READINESS_TASK, TRAIN_CONTROLLER
 
 _TRAIN_POLL_PER_NODE_S = 0.01  # its controller asks every worker, so a large cluster is asked less often
 _MIN_TRAIN_POLL_S = 0.05
@@ -41,7 +41,9 @@ def keep_journal(node_dir: str) -> None:
     record_task_log_start = worker.record_task_log_start
 
     def on_task_start(task_id: Any, *arguments: Any) -> None:
-        journal.note_task(worker, task_id.hex())
+        name = worker.current_task_name
+        if name != READINESS_TASK:
+            journal.note_task(worker, task_id.hex(), name)
         record_task_log_start(task_id, *arguments)
 
     worker.record_task_log_start = on_task_start
