@@ -10,13 +10,14 @@ from zoo_cluster import process, spark, utils
 from zoo_cluster.attachment import Attachment
 from zoo_cluster.environment.added_files import AddedFile
 from zoo_cluster.storage.location import Storage
-from zoo_cluster.wire.snapshot import GroupStatus, NodeLibraries, NodeStatus
+from zoo_cluster.wire.snapshot import DeadWorker, GroupStatus, NodeLibraries, NodeStatus
+from zoo_cluster.wire.workers import WorkerRecord
 
 HEADING = """# API reference
 
 Start with [`RayContext`](#raycontext). Its keywords are the [settings](settings.md).
 `scripts/api_reference.py` makes this page from the docstrings."""
-RETURNED_BY_CALLS = [AddedFile, Attachment, GroupStatus, NodeLibraries, NodeStatus, Storage]
+RETURNED_BY_CALLS = [AddedFile, Attachment, DeadWorker, GroupStatus, NodeLibraries, NodeStatus, Storage, WorkerRecord]
 INTERNAL = {"of", "from_stored", "ray_processesMonitor"}
 
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib.util import find_spec
 
 import pytest
 from support import ROOT
@@ -48,8 +47,5 @@ def test_on_a_laptop(name, tmp_path):
 
 @pytest.mark.spark(python="empty", spark__executor__memory="2g")
 @pytest.mark.parametrize("name", RESULTS)
-def test_on_empty_executors(sc, name, tmp_path, request):
-    if name == "core_graph" and find_spec("torch"):
-        reason = "a compiled graph's first call imports PyTorch, and may time out while the nodes copy its 5 GB"
-        request.applymarker(pytest.mark.xfail(reason=reason))
+def test_on_empty_executors(sc, name, tmp_path):
     assert result_of(THE_ADDED_LINE + text_of(name), environment(sc), tmp_path) == RESULTS[name]

@@ -74,6 +74,10 @@ def test_running_the_init_cell_again_reuses_the_cluster_or_says_to_stop_it(sc, s
     ray.shutdown()
     assert ray.get(ray.put(1)) == 1
     ray.shutdown()
+    with pytest.raises(ValueError, match="resources must not be provided"):
+        ray.init(resources={"mine": 1})
+    assert ray.get(ray.put(1)) == 1  # without the refused keyword
+    ray.shutdown()
     with pytest.warns(UserWarning, match="ignores num_cpus"):
         ray.init(num_cpus=64)
     assert ray.get_runtime_context().gcs_address == first.redis_address

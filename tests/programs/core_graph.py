@@ -43,6 +43,6 @@ with InputNode() as given:
     graph = MultiOutputNode([shard.gradient.bind(given) for shard in shards])
 assert np.allclose(ray.get(graph.execute(fitted)), 0, atol=1e-4)
 compiled = graph.experimental_compile()
-assert np.allclose(ray.get(compiled.execute(fitted), timeout=60), 0, atol=1e-4)
+assert np.allclose(ray.get(compiled.execute(fitted)), 0, atol=1e-4)
 compiled.teardown()
 print("RESULT", fitted.round(3).tolist())

@@ -71,7 +71,7 @@ class ControllerService:
         self._presence = Presence(orders, settings.name)
         self._outputs = [output for output in (folder, self._presence) if output]
         self._subscribers = subscribers = Subscribers()
-        self._workers = workers = WorkerLogs(folder, events.redact, partial(subscribers.notify, WorkerDied()))
+        self._workers = workers = WorkerLogs(folder, events.redact)
         self._status = status = StatusSource(orders, core.query, events, workers, self._presence)
         self._node_logs = node_logs = NodeLogCache(folder, events.redact)
 
@@ -182,6 +182,8 @@ class ControllerService:
             part.tick(self._core.now)
         if absence_s := self._owner.measure_absence(self._core.now):
             self._core.observe.owner_was_away(absence_s)
+        if self._workers.take_new_deaths():
+            self._subscribers.notify(WorkerDied())
         self._events.record_folder_error()
         self._refresh_presence()
 

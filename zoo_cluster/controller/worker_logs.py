@@ -28,10 +28,10 @@ FIND_TIMEOUT_S = 3.0
 class WorkerLogs:
     """Holds the latest records. `log_dir` gets each death at once, and the others at the end."""
 
-    def __init__(self, folder: LogFolder | None, redact: Callable[[str], str], on_death: Callable[[], None]) -> None:
+    def __init__(self, folder: LogFolder | None, redact: Callable[[str], str]) -> None:
         self._folder = folder
         self._redact = redact
-        self._on_death = on_death
+        self._has_new_deaths = False
         self._records: dict[str, WorkerRecord] = {}  # by id, the last heard of last
         self._deaths: deque[WorkerRecord] = deque(maxlen=MAX_DEATHS)
 
@@ -40,15 +40,22 @@ class WorkerLogs:
             if any(death.id == sent.id for death in self._deaths):
                 continue
             record = self._placed_and_redacted(sent, node)
-            self._records.pop(record.id, None)
+            earlier = self._records.pop(record.id, None)
+            if earlier and not (record.stdout or record.stderr):  # a restart of its node has removed the files
+                record = replace(record, stdout=earlier.stdout, stderr=earlier.stderr)
             if record.died:
                 self._deaths.append(record)
                 self._store(record)
-                self._on_death()
+                self._has_new_deaths = True
             else:
                 self._records[record.id] = record
         while len(self._records) > MAX_RECORDS:
             del self._records[next(iter(self._records))]
+
+    def take_new_deaths(self) -> bool:
+        """Returns whether any worker has died since the last call."""
+        has_any, self._has_new_deaths = self._has_new_deaths, False
+        return has_any
 
     def note_end(self, node: NodeView) -> None:
         """A host that vanishes takes its workers along without a word."""

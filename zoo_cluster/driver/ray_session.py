@@ -270,7 +270,7 @@ class RaySession:
             self.address_info = self._ray.connect(raylet, partial(self._is_obsolete, raylet), self._error_to_raise)
 
     def _renew(self, init_keywords: Mapping[str, Any]) -> None:
-        self._ray.init_keywords = init_keywords
+        earlier, self._ray.init_keywords = self._ray.init_keywords, init_keywords
         raylet = self._raylet
         if raylet is None or self._is_obsolete(raylet) or not self._hold(raylet, CONNECTING_GRACE_S):
             raise ClusterError("its node went away meanwhile")
@@ -281,6 +281,9 @@ class RaySession:
                 self._ray.unblock_calls(self._error_to_raise, UNBLOCK_AFTER_LOSS_S, None)
             self._disconnect()
             self._connect(raylet)
+        except Exception:
+            self._ray.init_keywords = earlier  # or every later connect would fail too
+            raise
         finally:
             self._is_renewing = False
             self._hold(raylet, CONNECTED_GRACE_S)

@@ -4,6 +4,7 @@ The fork server does so before it imports Ray, which is therefore fetched like a
 finders, and a new interpreter, such as a task's child, gets its own.
 """
 
+import importlib.util
 import os
 import sys
 from contextlib import ExitStack, suppress
@@ -44,8 +45,10 @@ def expect_imports(modules: list[str], drivers_packages: list[str]) -> None:
     for finder in sys.meta_path:
         if isinstance(finder, LibraryFinder) and any(map(finder.find_spec, drivers_packages)):
             return
-    for module in modules:
-        worker.set_mark(worker.EXPECTED, module)
+    for module in modules:  # one that fails to import would end all preloading
+        needs = ("pandas", "pyarrow", "fsspec") if module.startswith("ray.") else (module.partition(".")[0],)
+        if all(map(importlib.util.find_spec, needs)):
+            worker.set_mark(worker.EXPECTED, module)
 
 
 def _outdated_module(libraries: LibraryFinder, env_vars: dict[str, str]) -> str | None:

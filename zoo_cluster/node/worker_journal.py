@@ -137,7 +137,7 @@ class JournalReader:
         journals = dict(self._read_all())
         self._sent = {path: sent for path, sent in self._sent.items() if path in journals}
         ended = [path for path, facts in journals.items() if "died" in facts]
-        for path in ended[:-MAX_UNSENT_ENDINGS]:
+        for path in sorted(ended, key=lambda path: _importance(journals[path]))[:-MAX_UNSENT_ENDINGS]:
             _remove(path)
 
         def urgency(path: str) -> tuple[bool, float]:
@@ -147,7 +147,8 @@ class JournalReader:
         for path in sorted(journals, key=urgency):
             facts = journals[path]
             sizes = [_size_of(each) for each in (path, *facts["outputs"])]
-            if max_chars <= 0 or sizes == self._sent.get(path, (0, None))[1]:
+            is_news = "died" in facts or sizes != self._sent.get(path, (0, None))[1]
+            if max_chars <= 0 or not is_news:
                 continue
             self._sent[path] = time.monotonic(), sizes
             records.append(_record(facts))
@@ -160,7 +161,7 @@ class JournalReader:
         """Returns the deaths and then the latest, as Ray ends on this node, and forgets them all."""
         journals = dict(self._read_all())
         records = []
-        for facts in sorted(journals.values(), key=lambda facts: (facts.get("died", False), facts["time"]))[::-1]:
+        for facts in sorted(journals.values(), key=_importance, reverse=True):
             if max_chars > 0:
                 records.append(_record(facts, otherwise="ended with its node"))
                 max_chars -= len(repr(records[-1]))
@@ -186,6 +187,10 @@ class JournalReader:
 
 def awaits_verdict(facts: Facts) -> bool:
     return bool(facts) and "died" not in facts and not procs.is_alive(*facts["process"])
+
+
+def _importance(facts: Facts) -> tuple[bool, float]:
+    return facts.get("died", False), facts["time"]
 
 
 def _record(facts: Facts, otherwise: str | None = None) -> WorkerRecord:

@@ -302,6 +302,12 @@ PACE_TRAIN = Patch(
     without="`train.report` takes up to 2 s",
     changes=("controller.DEFAULT_HEALTH_CHECK_INTERVAL_S",),
 )
+GRAPHS_WITHOUT_TORCH = Patch(
+    reason="An actor in a compiled graph imports PyTorch, even if it has no GPU and no tensor.",
+    needs=("ray.dag.compiled_dag_node:_device_context_manager",),
+    without="a compiled graph's first call may time out while the nodes copy PyTorch",
+    changes=("graphs._device_context_manager",),
+)
 COUNT_GPUS = Patch(
     reason="The drop-in gives a head on the driver as many GPUs as `ray.util.spark` would.",
     needs=("ray._private.accelerators:NvidiaGPUAcceleratorManager.get_current_node_num_accelerators",),

@@ -30,14 +30,21 @@ class PostMortem:
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
+        for pid, path in worker_journal.journals_in(self._node_dir).items():
+            if worker_journal.awaits_verdict(worker_journal.read(path)):  # of an earlier start
+                worker_journal.append(self._node_dir, pid, died=False, rays_reason="its node was restarted")
+        judged: set[int] = set()
         while True:
             time.sleep(POLL_INTERVAL_S)
             journals = worker_journal.journals_in(self._node_dir)
             gone = [pid for pid in journals if not os.path.exists(f"/proc/{pid}")]
             self._missed_at = {pid: self._missed_at.get(pid, time.monotonic()) for pid in gone}
-            for pid in gone:
+            judged.intersection_update(gone)
+            for pid in set(gone) - judged:
                 facts = worker_journal.read(journals[pid])
-                if worker_journal.awaits_verdict(facts) and (verdict := self._judge(pid, facts)):
+                if not worker_journal.awaits_verdict(facts):
+                    judged.add(pid)
+                elif verdict := self._judge(pid, facts):
                     worker_journal.append(self._node_dir, pid, time=time.time(), **verdict)
 
     def _judge(self, pid: int, facts: worker_journal.Facts) -> worker_journal.Facts | None:

@@ -226,7 +226,7 @@ def _defer_arrow() -> None:
 
 def _runs_tasks() -> bool:
     """An actor keeps its CPUs for life."""
-    return bool(sys.modules["ray._private.worker"].global_worker.actor_id.is_nil())
+    return sys.modules["ray"].get_runtime_context().get_actor_id() is None
 
 
 def _keep_thread_count_for_numpy() -> None:

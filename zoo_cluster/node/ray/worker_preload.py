@@ -1,8 +1,9 @@
 """Ray imports this in each worker, forked or not, before its first task. See `options.with_worker_preload`."""
 
+import functools
 import os
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 from .. import lost_hosts
@@ -33,6 +34,22 @@ def pace_train(controller: Any) -> None:
         controller.DEFAULT_HEALTH_CHECK_INTERVAL_S = TrainPollInterval()
 
 
+def spare_graphs_torch(graphs: Any) -> None:
+    """A compiled graph imports PyTorch to choose a GPU. If the node must copy that first, the call times out."""
+    if not patches.GRAPHS_WITHOUT_TORCH.available():
+        return
+    device_context = graphs._device_context_manager
+
+    @functools.cache
+    def has_accelerator() -> bool:
+        return any(sys.modules["ray"].get_runtime_context().get_accelerator_ids().values())
+
+    def device_context_if_needed() -> Any:
+        return device_context() if "torch" in sys.modules or has_accelerator() else nullcontext()
+
+    graphs._device_context_manager = device_context_if_needed
+
+
 def keep_journal(node_dir: str) -> None:
     if not patches.WORKER_JOURNAL.available():
         return
@@ -52,6 +69,7 @@ def keep_journal(node_dir: str) -> None:
 if MARKER in os.environ:
     keep_journal(os.environ[MARKER])
     after_import(TRAIN_CONTROLLER, pace_train, ExitStack())
+    after_import("ray.dag.compiled_dag_node", spare_graphs_torch, ExitStack())
     if os.environ.get(full_store.THRESHOLD_VARIABLE) == "0":
         full_store.explain()
     with suppress(RuntimeError):  # no thread can be started, which must not end the worker
