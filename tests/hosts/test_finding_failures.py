@@ -13,7 +13,7 @@ from support import lab, wait_for, work
 
 from zoo_cluster import ClusterError, ConfigError
 
-pytestmark = [pytest.mark.slow, pytest.mark.corner]
+pytestmark = [pytest.mark.slow, pytest.mark.corner, pytest.mark.spark(python="full")]
 
 
 def cli(*words):
@@ -82,9 +82,9 @@ def test_a_workers_last_output_is_found_by_error_name_or_id_also_after_the_stop(
         assert "second crash" in ctx.logs(second)
         assert "first crash" in ctx.logs(task=refs[0])
         assert "first crash" in ctx.logs(task=refs[0].task_id().hex())
-        assert ctx.logs(task="crash").worker.ending == "was killed by SIGSEGV"
+        assert ctx.logs(task=crash).worker.ending == "was killed by SIGSEGV"
         assert "about to raise" in ctx.logs(raised)
-        assert ctx.logs(actor_died) == ctx.logs(actor="Model") == ctx.logs(task="Model.leave")
+        assert ctx.logs(actor_died) == ctx.logs(actor=Model) == ctx.logs(task="Model.leave")
         found = ctx.logs(actor_died).worker
         assert (found.host, found.pid, found.ending) == (host, pid, "exited with status 1")
         assert (found.stdout, found.stderr) == ("hello\n", "<b>last words</b>\n")
@@ -99,8 +99,29 @@ def test_a_workers_last_output_is_found_by_error_name_or_id_also_after_the_stop(
     assert "[secret]" in cli("--actor", "survivor", "--log-dir", tmp_path)
 
 
-def test_an_actor_whose_node_vanishes_is_still_found(start):
+def test_the_cause_is_told_for_a_constructor_an_exit_a_rank_of_train_and_a_vanished_node(start, tmp_path):
+    from ray import train
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    @ray.remote
+    class Broken:
+        def __init__(self):
+            raise FileNotFoundError("model.bin")
+
+    def loop():
+        rank = train.get_context().get_world_rank()
+        print(f"I am {rank}", flush=True)
+        assert rank == 0
+
     ctx = start()
+    found = ctx.logs(error_of(Broken.remote().__ray_ready__.remote())).worker
+    assert found.ending == "died: its constructor raised FileNotFoundError: model.bin"
+    assert "exit code 3" in ctx.logs(error_of(ray.remote(max_retries=0)(lambda: sys.exit(3)).remote())).worker.ending
+    with pytest.raises(train.TrainingFailedError) as caught:
+        run = train.RunConfig(storage_path=str(tmp_path))
+        DataParallelTrainer(loop, scaling_config=train.ScalingConfig(num_workers=2), run_config=run).fit()
+    assert "I am 1" in ctx.logs(caught.value)
+
     node = work.members(ctx)[1]
     actor = work.actor_on(node, name="far")
     ray.get(actor.__ray_call__.remote(lambda _: print("still here", flush=True)))

@@ -65,23 +65,25 @@ def test_a_death_comes_before_a_later_worker_and_a_name_matches_only_whole_parts
     died = WorkerRecord("1", 1, "ip", time=1, tasks={"01": "jobs.parse"}, died=True)
     later = WorkerRecord("2", 2, "ip", time=2, tasks={"02": "parse"})
     assert WorkerQuery(task="parse").find_in([later, died]) == died
+    assert WorkerQuery(task="parse", has_ended=False).find_in([later, died]) == later
+    assert WorkerQuery(task="f").matches(WorkerRecord("3", 3, "ip", 3, tasks={"03": "Read->MapBatches(f)"}))
     assert WorkerQuery(task="02").find_in([later, died]) == later
-    with pytest.raises(ClusterError, match=r"task 'arse' lately\. The latest are: parse, jobs\.parse\."):
+    with pytest.raises(ClusterError, match=r"task 'arse' lately\. .* The latest are: parse, jobs\.parse\."):
         WorkerQuery(task="arse").find_in([died, later])
 
 
 @pytest.mark.parametrize(
     ("text", "query"),
     [
-        ("ray::outer() (pid=1, ip=a)\nray::A.f() (pid=2, ip=::1, actor_id=3, repr=A)", WorkerQuery(process=("::1", 2))),
-        (f"ray::outer() (pid=1, ip=a)\nThe actor died\n\tactor_id: {ACTOR}\n\tpid: 2", WorkerQuery(actor=ACTOR)),
-        (f"ray::outer() (pid=1, ip=a)\n{ray.exceptions.WorkerCrashedError()}", WorkerQuery()),
-        (str(ray.exceptions.ActorUnavailableError("down", bytes.fromhex(ACTOR))), WorkerQuery(actor=ACTOR)),
+        ("ray::A.f() (pid=2, ip=::1, actor_id=3, repr=A)", WorkerQuery(process=("::1", 2), has_ended=False)),
+        (f"The actor died\n\tactor_id: {ACTOR}\n\tpid: 2", WorkerQuery(actor=ACTOR, has_ended=True)),
+        (ray.exceptions.WorkerCrashedError(), WorkerQuery(has_ended=True)),
+        (ray.exceptions.ActorUnavailableError("down", bytes.fromhex(ACTOR)), WorkerQuery(actor=ACTOR, has_ended=True)),
     ],
 )
 def test_an_error_leads_to_the_worker_where_the_trouble_began(text, query):
     wrapper = RuntimeError("training failed")
-    wrapper.__cause__ = RuntimeError(text)
+    wrapper.__cause__ = RuntimeError(f"ray::outer() (pid=1, ip=a)\n{text}")
     assert worker_queries.of_error(wrapper) == query
 
 

@@ -170,7 +170,8 @@ class LogReader:
         if request.previous:
             return ClusterError(f"No node of rank {request.node!r} has failed.")
         ranks = sorted(each.rank for each in self._query.nodes() if each.rank is not None)
-        return ClusterError(f"No node has or had rank {request.node!r}. The ranks are {ranks}, and 'driver'.")
+        advice = f"The ranks are {ranks}, and 'driver'. A worker is found by its task or its actor."
+        return ClusterError(f"No node has or had rank {request.node!r}. {advice}")
 
     def _cached_files(self, request: GetLogs, node: NodeView | None) -> Files | None:
         if request.previous:

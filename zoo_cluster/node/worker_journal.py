@@ -95,6 +95,11 @@ class Journal:
             else:
                 os.write(self._descriptor, _line({"tasks": {task_id: name}, "time": time.time()}))
 
+    def note_name(self, actor_name: str) -> None:
+        with self._lock:
+            self._identity["actor_name"] = actor_name
+            append(self._node_dir, os.getpid(), actor_name=actor_name)
+
     def _rewrite(self, worker: Any) -> None:
         if "actor_id" not in self._identity:
             self._identity = _identity_of(worker)
@@ -174,8 +179,9 @@ class JournalReader:
         deadline = time.monotonic() + VERDICT_TIMEOUT_S
         while True:
             journals = [facts for _, facts in self._read_all()]
-            if not any(map(awaits_verdict, journals)) or time.monotonic() > deadline:
-                best = query.best(map(_record, journals))
+            best = query.best(map(_record, journals))
+            is_ending = query.has_ended and best and not best.ending  # Ray tells the caller before it exits
+            if not (is_ending or any(map(awaits_verdict, journals))) or time.monotonic() > deadline:
                 return [best] if best else []
             time.sleep(VERDICT_POLL_S)
 
@@ -212,7 +218,8 @@ def _record(facts: Facts, otherwise: str | None = None) -> WorkerRecord:
 
 
 def _ending(facts: Facts) -> str | None:
-    if "exit_code" in facts and facts.get("died", True):
+    # A worker that has told Ray its reason is then ended by Ray, so its exit status means nothing.
+    if "exit_code" in facts and facts.get("died", True) and not facts.get("rays_reason"):
         ending = procs.describe_exit(facts["exit_code"])
     elif "died" in facts:
         ending = "died" if facts["died"] else "was ended by Ray"

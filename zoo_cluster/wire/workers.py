@@ -4,6 +4,7 @@ Agents, the controller, the owner after a stop, and the reader of a `log_dir` al
 with `WorkerQuery.best`. `node/worker_journal.py` says where the records come from.
 """
 
+import re
 from collections.abc import Iterable
 from dataclasses import field
 
@@ -12,6 +13,7 @@ from .immutable import immutable
 
 FORMAT_VERSION = 1  # of a line in `workers.jsonl`
 TASK_ID_CHARS = 48  # an object's id begins with that of its task
+TRAIN_WORKER = "RayTrainWorker-{rank}"  # our name for one, which has none in Ray
 CONSTRUCTOR = ".__init__"
 MAX_SUGGESTED_NAMES = 12
 
@@ -40,12 +42,12 @@ class WorkerRecord:
     stderr: str = ""
 
     def __str__(self) -> str:
+        place = f"pid {self.pid} on {self.host}" + ("" if self.rank is None else f", rank {self.rank}")
         if self.actor_id:
-            role = f"actor {self.actor_name or self.actor_class}"
+            subject = f"The worker of actor {self.actor_name or self.actor_class} ({place})"
         else:
-            role = f"task {next(reversed(self.tasks.values()), '?')}"
-        rank = "" if self.rank is None else f", rank {self.rank}"
-        return f"The worker of {role} (pid {self.pid} on {self.host}{rank}) {self.ending or 'is running'}"
+            subject = f"The worker whose last task was {next(reversed(self.tasks.values()), '?')} ({place})"
+        return f"{subject} {self.ending or 'is running'}"
 
 
 @immutable
@@ -55,6 +57,7 @@ class WorkerQuery:
     task: str | None = None  # a name or an id
     actor: str | None = None  # a name, a class or an id
     process: tuple[str, int] | None = None  # ip and pid
+    has_ended: bool | None = None  # if the caller's error tells
 
     def matches(self, record: WorkerRecord) -> bool:
         if self.task is not None:
@@ -69,7 +72,8 @@ class WorkerQuery:
 
     def best(self, records: Iterable[WorkerRecord]) -> WorkerRecord | None:
         """Returns the latest of those that have died, or else the latest."""
-        return max(filter(self.matches, records), key=lambda record: (record.died, record.time), default=None)
+        matches = filter(self.matches, records)
+        return max(matches, key=lambda each: (each.died and self.has_ended is not False, each.time), default=None)
 
     def find_in(self, records: list[WorkerRecord]) -> WorkerRecord:
         """Raises if none matches, and names some that would."""
@@ -77,7 +81,7 @@ class WorkerQuery:
             return record
         newest_first = sorted(records, key=lambda record: -record.time)
         if self.task is not None:
-            missing = f"No worker is known to have run a task {self.task!r} lately."
+            missing = f"No worker is known to have run a task {self.task!r} lately. If it has failed, try logs(error)."
             names = [name for record in newest_first for name in record.tasks.values()]
         elif self.actor is not None:
             missing = f"No worker of an actor {self.actor!r} is known."
@@ -89,5 +93,5 @@ class WorkerQuery:
 
 
 def _is_called(full_name: str | None, name: str) -> bool:
-    """Ray puts the module, the class or the enclosing function before a name."""
-    return full_name is not None and f".{full_name}".endswith(f".{name}")
+    """Ray puts a module or a class before a name, and Ray Data writes `Read->MapBatches(name)`."""
+    return bool(name and full_name and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", full_name))

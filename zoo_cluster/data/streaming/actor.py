@@ -6,6 +6,7 @@ stream to the dispatcher stays open for as long as it lives, which is how the di
 
 import asyncio
 import inspect
+import os
 import queue
 import traceback
 from collections.abc import AsyncIterator, Iterator
@@ -146,6 +147,8 @@ class _BatchServer:
 def _describe_failure() -> str:
     """Returns the traceback of the exception that is being handled, cut to a size that a message can hold."""
     text = traceback.format_exc().encode(errors="backslashreplace").decode()
+    if ray.is_initialized():  # in Ray's form, which `logs(error)` reads
+        text = f"In an actor (pid={os.getpid()}, ip={ray.util.get_node_ip_address()}):\n{text}"
     if len(text) <= MAX_TRACEBACK_CHARS:
         return text
     half = MAX_TRACEBACK_CHARS // 2

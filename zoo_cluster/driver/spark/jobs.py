@@ -6,6 +6,7 @@ where it ran.
 """
 
 import re
+import sys
 import threading
 import time
 import uuid
@@ -86,7 +87,7 @@ def watched(app: JvmApp, description: str) -> Iterator[None]:
     def show_progress() -> None:
         with suppress(Exception), TaskBar(description) as bar:  # the SparkContext may be stopped
             wait_s = SHOW_AFTER_S
-            while not is_over.wait(wait_s):
+            while not is_over.wait(wait_s) and not _has_sparks_own_bar(app):
                 bar.update(*_count_tasks(app, tag))
                 wait_s = PROGRESS_INTERVAL_S
             if was_cut_short:
@@ -107,6 +108,11 @@ def watched(app: JvmApp, description: str) -> Iterator[None]:
             if was_cut_short:
                 app.context.cancelJobsWithTag(tag)
             watcher.join()
+
+
+def _has_sparks_own_bar(app: JvmApp) -> bool:
+    """On a terminal the two would overwrite each other. A notebook does not show the JVM's."""
+    return sys.stderr.isatty() and app.context.getConf().get("spark.ui.showConsoleProgress") == "true"
 
 
 def _count_tasks(app: JvmApp, tag: str) -> tuple[int, int]:

@@ -4,6 +4,7 @@ The exit status cannot tell: `ray.kill` and a crash may both give 1, or SIGKILL.
 """
 
 import os
+import re
 import threading
 import time
 from contextlib import suppress
@@ -17,7 +18,8 @@ POLL_INTERVAL_S = 0.1
 GCS_LEARNS_WITHIN_S = 1.0
 MAX_REASON_CHARS = 300
 _INTENDED = ("INTENDED_SYSTEM_EXIT", "INTENDED_USER_EXIT")
-_UNEXPLAINED = "SYSTEM_ERROR"  # its detail lists all that might have happened
+_GUESSES = "Worker unexpectedly exits with a connection error"  # how a list of all that might have happened begins
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class PostMortem:
@@ -66,8 +68,7 @@ class PostMortem:
         if row.is_alive:
             return None
         exit_type = common_pb2.WorkerExitType.Name(row.exit_type)
-        reason = "" if exit_type == _UNEXPLAINED else " ".join(row.exit_detail.split())[:MAX_REASON_CHARS]
-        return {"died": exit_type not in _INTENDED, "rays_reason": reason}
+        return {"died": exit_type not in _INTENDED, "rays_reason": _reason_in(row)[:MAX_REASON_CHARS]}
 
     @cached_property
     def _gcs(self) -> Any:
@@ -78,3 +79,10 @@ class PostMortem:
         if not accessor.connect():
             raise ConnectionError(self._gcs_address)
         return accessor
+
+
+def _reason_in(row: Any) -> str:
+    if traceback := row.creation_task_exception.formatted_exception_string.strip():
+        return f"its constructor raised {_COLOUR.sub('', traceback.splitlines()[-1])}"
+    first_line = _COLOUR.sub("", row.exit_detail).partition("\n")[0]
+    return "" if _GUESSES in first_line else first_line.removesuffix(" Traceback (most recent call last):")

@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
+from ...wire.workers import TRAIN_WORKER
 from .. import lost_hosts
 from ..linux.node_dir import MARKER
 from ..worker_journal import Journal
@@ -13,6 +14,7 @@ from . import full_store, patches
 from .import_hook import after_import
 from .worker import READINESS_TASK, TRAIN_CONTROLLER
 
+_START_OF_TRAINING = "RayTrainWorker.run_train_fn"
 _TRAIN_POLL_PER_NODE_S = 0.01  # its controller asks every worker, so a large cluster is asked less often
 _MIN_TRAIN_POLL_S = 0.05
 _RAYS_TRAIN_POLL_S = 2.0
@@ -61,6 +63,10 @@ def keep_journal(node_dir: str) -> None:
         name = worker.current_task_name
         if name != READINESS_TASK:
             journal.note_task(worker, task_id.hex(), name)
+        if name == _START_OF_TRAINING:
+            with suppress(Exception):  # the journal must not fail a task
+                rank = sys.modules["ray.train"].get_context().get_world_rank()
+                journal.note_name(TRAIN_WORKER.format(rank=rank))
         record_task_log_start(task_id, *arguments)
 
     worker.record_task_log_start = on_task_start
