@@ -123,6 +123,8 @@ def test_the_cause_is_told_for_a_constructor_an_exit_a_rank_of_train_and_a_vanis
     assert "I am 1" in ctx.logs(caught.value)
 
     node = work.members(ctx)[1]
+    stderr = ray.get(work.on(node, lambda: os.readlink("/proc/self/fd/2")))
+    assert stderr.endswith(".err")  # a pipe would lose the last lines
     actor = work.actor_on(node, name="far")
     ray.get(actor.__ray_call__.remote(lambda _: print("still here", flush=True)))
     assert "still here" in ctx.logs(actor="far")

@@ -86,7 +86,7 @@ def test_ray_train_watches_its_controller_without_the_api_server(start, tmp_path
     def poll_interval_of_a_new_controller():
         import ray.train.v2._internal.execution.controller.controller as controller
 
-        return controller.os.getenv(controller.HEALTH_CHECK_INTERVAL_S_ENV_VAR)
+        return float(controller.DEFAULT_HEALTH_CHECK_INTERVAL_S)
 
     def group_states():
         return [group["state"] for group in ray.util.placement_group_table().values()]
@@ -98,7 +98,7 @@ def test_ray_train_watches_its_controller_without_the_api_server(start, tmp_path
         try:
             wait_for((tmp_path / "training").exists)
             assert group_states() == ["CREATED"]
-            assert work.on_every_node(ctx, poll_interval_of_a_new_controller) == ["0.05"]
+            assert work.on_every_node(ctx, poll_interval_of_a_new_controller) == [0.05]
             next(each for each, line in lab.processes().items() if line.startswith("ray::TrainController")).kill()
             wait_for(lambda: group_states() == ["REMOVED"])
             wait_for(lambda: not any("PlacementGroupCleaner" in line for line in lab.processes().values()))

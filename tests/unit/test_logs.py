@@ -4,6 +4,7 @@ import pytest
 
 from zoo_cluster.node import disk
 from zoo_cluster.node.linux.node_dir import NodeDir
+from zoo_cluster.node.ray import worker_output
 
 
 @pytest.fixture
@@ -33,6 +34,16 @@ def test_the_oldest_logs_of_dead_workers_go_first(tmp_path, folder, monkeypatch,
     monkeypatch.setattr(disk, limit, value)
     disk.Logs(NodeDir(str(tmp_path))).trim()
     assert sorted(os.listdir(folder)) == kept
+
+
+def test_a_workers_output_goes_on_in_a_new_file_once_it_is_too_large(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker_output, "MAX_FILE_BYTES", 5)
+    path = tmp_path / "worker.out"
+    with open(path, "wb", buffering=0) as file:
+        for text in (b"abc", b"def", b"g"):
+            file.write(text)
+            worker_output.rotate(file.fileno(), str(path))
+    assert ((tmp_path / "worker.out.1").read_text(), path.read_text()) == ("abcdef", "g")
 
 
 def test_a_reader_gets_what_is_new_and_sees_where_text_was_left_out(tmp_path, folder):

@@ -18,7 +18,7 @@ from ...wire.groups import GROUP_LABEL
 from ...wire.parsers import LAST_PORT, suggestion
 from ...wire.specs import ClusterSpec, NodeSpec
 from ..memory import Budget
-from . import full_store
+from . import full_store, worker_output
 
 Options = dict[str, Any]
 HEAD_ONLY = {"port", "include-dashboard", "dashboard-host", "dashboard-port", "ray-client-server-port", "system-config"}
@@ -285,7 +285,7 @@ def node_environment(cluster: ClusterSpec) -> dict[str, str]:
         "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
         # No autoscaler runs. With this, `ray status` asks the GCS instead of reading what an autoscaler has stored.
         "RAY_enable_autoscaler_v2": "1",
-        "RAY_ROTATION_MAX_BYTES": str(32 * 2**20),
+        worker_output.SIZE_VARIABLE: str(worker_output.MAX_FILE_BYTES),
         "RAY_ROTATION_BACKUP_COUNT": "1",
         UV_RUN_SWITCH: "0",  # for drivers on a node, which may descend from a `uv run`
     }

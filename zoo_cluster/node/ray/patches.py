@@ -191,7 +191,7 @@ WORKER_JOURNAL = Patch(
         "ray._private.worker:Worker.get_out_file_path",
         "ray._private.worker:Worker.record_task_log_start",
     ),
-    without="logs() finds no worker, and the status shows none that died",
+    without="logs() finds no worker, the status shows none that died, and workers' logs are not rotated",
     changes=("worker.record_task_log_start",),
 )
 WORKER_EXITS = Patch(

@@ -18,7 +18,7 @@ POLL_INTERVAL_S = 0.1
 GCS_LEARNS_WITHIN_S = 1.0
 MAX_REASON_CHARS = 300
 _INTENDED = ("INTENDED_SYSTEM_EXIT", "INTENDED_USER_EXIT")
-_GUESSES = "Worker unexpectedly exits with a connection error"  # how a list of all that might have happened begins
+_OWN_EXIT = re.compile(r"Worker exits with an exit code \d+")  # as by sys.exit
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -68,7 +68,7 @@ class PostMortem:
         if row.is_alive:
             return None
         exit_type = common_pb2.WorkerExitType.Name(row.exit_type)
-        return {"died": exit_type not in _INTENDED, "rays_reason": _reason_in(row)[:MAX_REASON_CHARS]}
+        return {"died": exit_type not in _INTENDED, "rays_reason": _reason_in(row, exit_type)[:MAX_REASON_CHARS]}
 
     @cached_property
     def _gcs(self) -> Any:
@@ -81,8 +81,10 @@ class PostMortem:
         return accessor
 
 
-def _reason_in(row: Any) -> str:
+def _reason_in(row: Any, exit_type: str) -> str:
     if traceback := row.creation_task_exception.formatted_exception_string.strip():
         return f"its constructor raised {_COLOUR.sub('', traceback.splitlines()[-1])}"
-    first_line = _COLOUR.sub("", row.exit_detail).partition("\n")[0]
-    return "" if _GUESSES in first_line else first_line.removesuffix(" Traceback (most recent call last):")
+    if exit_type != "SYSTEM_ERROR":
+        return _COLOUR.sub("", row.exit_detail).partition("\n")[0]
+    own_exit = _OWN_EXIT.search(row.exit_detail)  # any other detail of this type is a guess
+    return own_exit[0] if own_exit else ""

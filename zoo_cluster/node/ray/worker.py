@@ -20,7 +20,7 @@ from .. import worker_journal
 from ..fork_request import ForkRequest, run_script
 from ..linux import procs
 from ..linux.node_dir import MARKER
-from . import patches, runtime_env
+from . import patches, runtime_env, worker_output
 from .import_hook import after_import, around_import
 from .worker_setup import ARCHIVE, CONTEXT_FLAG, keep_archive_on_path, with_own_spill_folder
 
@@ -143,6 +143,7 @@ def run(request: ForkRequest) -> None:
         file.write("1000")  # as the raylet does for its own children
     os.environb.clear()
     os.environb.update(request.env)
+    worker_output.leave_out_rays_rotation()
     _run_worker(request)
 
 

@@ -10,7 +10,7 @@ from ...wire.workers import TRAIN_WORKER
 from .. import lost_hosts
 from ..linux.node_dir import MARKER
 from ..worker_journal import Journal
-from . import full_store, patches
+from . import full_store, patches, worker_output
 from .import_hook import after_import
 from .worker import READINESS_TASK, TRAIN_CONTROLLER
 
@@ -56,6 +56,8 @@ def keep_journal(node_dir: str) -> None:
     if not patches.WORKER_JOURNAL.available():
         return
     worker = sys.modules["ray._private.worker"].global_worker
+    with suppress(RuntimeError):  # no thread can be started
+        worker_output.start_rotation(worker.get_out_file_path(), worker.get_err_file_path())
     journal = Journal(node_dir)
     record_task_log_start = worker.record_task_log_start
 

@@ -12,6 +12,7 @@ from base64 import b64decode, b64encode
 from typing import Any
 
 from ..linux.node_dir import MARKER
+from . import worker_output
 
 ARCHIVE = __file__.rpartition("/zoo_cluster/")[0]
 CONTEXT_FLAG = "--serialized-runtime-env-context="
@@ -54,6 +55,7 @@ def _write_caller(path: str, function: str) -> str:
 
 
 def run_worker() -> None:
+    worker_output.leave_out_rays_rotation()
     sys.argv = [with_own_spill_folder(word) for word in sys.argv]
     runpy.run_module("ray._private.workers.default_worker", run_name="__main__", alter_sys=True)
 
