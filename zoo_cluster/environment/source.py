@@ -240,7 +240,8 @@ class Source:
         """Executors from one image have one inventory, so a large cluster costs one plan."""
         assert self._python
         with self._planning:
-            folders = self._python.library_folders
+            # What Ray carries within itself comes with Ray, and would look like a version that the executors lack.
+            folders = [each for each in self._python.library_folders if not each.endswith("/ray/thirdparty_files")]
             sys.path.extend(folder for folder in folders if folder not in sys.path)  # for `packaging`, which Ray needs
             if self._catalog is None or self._catalog.fingerprint != installed.fingerprint(folders):
                 self._catalog = Catalog(folders, Conda(self._python.base_prefix), self._catalog)
