@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 import ray
@@ -18,8 +19,14 @@ slow = pytest.mark.slow
 def test_replace_lets_running_work_finish(start, cores):
     ctx = start(num_ray_nodes=2, ray_node_cpu_cores=cores)
     node = work.members(ctx)[1]
-    running = work.on(node, lambda: time.sleep(3) or "finished", num_cpus=1, max_retries=0)
-    wait_for(lambda: ray.available_resources().get("CPU", 0) < 2 * cores)
+
+    def work_a_while():
+        Path("/tmp/began").touch()
+        time.sleep(3)
+        return "finished"
+
+    running = work.on(node, work_a_while, num_cpus=1, max_retries=0)
+    wait_for(flag(node.host, "began").exists)
     with pytest.raises(ClusterError, match="force=True"):
         ctx.replace(0)
     ctx.replace(1)

@@ -13,5 +13,5 @@ def flag(host, name):
 def no_flags():
     yield
     for host in lab.HOSTS:
-        for name in ("sick", "leave", "broken"):
+        for name in ("sick", "leave", "broken", "began"):
             flag(host, name).unlink(missing_ok=True)

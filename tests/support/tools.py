@@ -31,4 +31,4 @@ def tool_events(ctx):
 
 
 def ranks_with_agent(ctx):
-    return {rank for rank, text in tool_events(ctx) if "dashboard agent was called" in text}
+    return {rank for rank, text in tool_events(ctx) if "dashboard agent has started" in text}
