@@ -136,7 +136,7 @@ def test_a_bad_hook_or_config_edit_is_an_event_and_a_good_edit_takes_effect(star
 
 @slow
 def test_auto_stop_waits_for_the_last_actor(start, baseline):
-    ctx = start(auto_stop=2)
+    ctx = start(auto_stop=2, preload=[])  # an actor without CPUs counts only once it runs, which imports would delay
     actor = work.actor_on(work.members(ctx)[0])
     wait_for(lambda: ctx.status().uptime > 7)
     assert work.count(actor) == 2

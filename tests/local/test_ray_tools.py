@@ -142,4 +142,4 @@ def test_rays_metrics_of_all_nodes_are_on_one_page(start):
     work.on_every_node(ctx, set_gauge)
     wait_for(lambda: values_by_node("ray_answer") == {node.id: 42 for node in work.members(ctx)}, 30)
     wait_for(lambda: values_by_node("ray_node_mem_total").keys() == every_node, 30)
-    assert values_by_node("zoo_cluster_ray_scrape_up") == dict.fromkeys(every_node, 1)
+    wait_for(lambda: values_by_node("zoo_cluster_ray_scrape_up") == dict.fromkeys(every_node, 1))  # also the dashboard
