@@ -34,9 +34,8 @@ def spark(sc):
 
 @pytest.fixture
 def folder():
-    """One that all hosts see, for actors and the test to signal each other."""
-    with tempfile.TemporaryDirectory(dir=os.environ["LAB_LOGS"]) as path:
-        yield Path(path)
+    """One that all hosts see, for actors and the test to signal each other. It goes with the lab: they may still write."""
+    return Path(tempfile.mkdtemp(dir=os.environ["LAB_LOGS"]))
 
 
 def tagging_model():
