@@ -34,7 +34,7 @@ def spark(sc):
 
 @pytest.fixture
 def folder():
-    """One that all hosts see, for actors and the test to signal each other. It goes with the lab: they may still write."""
+    """One that all hosts see, for signals between actors and the test. They may write late, so the lab removes it."""
     return Path(tempfile.mkdtemp(dir=os.environ["LAB_LOGS"]))
 
 
