@@ -151,8 +151,9 @@ def test_auto_stop_waits_for_the_last_actor(start, baseline):
 def test_a_worker_beyond_ray_node_memory_is_killed_with_the_reason(start):
     ctx = start(ray_node_memory="1g", ray_node_cpu_cores=1)
     actor = work.actor_on(work.members(ctx)[0])
-    with pytest.raises(ray.exceptions.ActorDiedError, match="out of memory.*Raise ray_node_memory"):
+    with pytest.raises(ray.exceptions.ActorDiedError, match="out of memory.*Raise ray_node_memory") as caught:
         ray.get(actor.call.remote(lambda: len([b"x" * 1_200_000_000, time.sleep(60)])))
+    assert "out of memory" in ctx.logs(caught.value).worker.ending
     assert work.on_every_node(ctx, work.hostname) == ["driver"]
 
 

@@ -14,7 +14,7 @@ from .links import AgentLinks, Probes, TaskLinks
 from .node_logs import NodeLogCache
 from .owner_link import OwnerLink
 from .status import StatusSource
-from .worker_logs import WorkerLogs
+from .worker_logs import WorkerLogCache
 
 AGENT_REPLY_TIMEOUT_S = 6.0
 
@@ -33,7 +33,7 @@ class Effects:
         status: StatusSource,
         events: EventLog,
         node_logs: NodeLogCache,
-        workers: WorkerLogs,
+        workers: WorkerLogCache,
     ) -> None:
         self._core = core
         self._owner = owner

@@ -23,7 +23,7 @@ from .event_log import EventLog
 from .links import AgentLinks
 from .node_logs import LogReader, NodeLogCache, flush_output
 from .status import StatusSource
-from .worker_logs import WorkerLogs
+from .worker_logs import WorkerLogCache
 
 MEASURE_TIMEOUT_S = 30.0
 MAX_PROGRESS_WAIT_S = 0.25  # a client that waits checks its own timeout between two answers
@@ -56,7 +56,7 @@ class RequestHandler:
         status: StatusSource,
         events: EventLog,
         node_logs: NodeLogCache,
-        workers: WorkerLogs,
+        workers: WorkerLogCache,
         agents: AgentLinks,
         subscribers: Subscribers,
     ) -> None:

@@ -40,7 +40,7 @@ from .owner_link import OwnerLink
 from .requests import RequestHandler
 from .schedule import MAX_WAIT_S, Schedule
 from .status import Presence, StatusSource
-from .worker_logs import WorkerLogs
+from .worker_logs import WorkerLogCache
 
 SNAPSHOT_TIMEOUT_S = 10.0
 STOP_POLL_S = 0.02
@@ -71,7 +71,7 @@ class ControllerService:
         self._presence = Presence(orders, settings.name)
         self._outputs = [output for output in (folder, self._presence) if output]
         self._subscribers = subscribers = Subscribers()
-        self._workers = workers = WorkerLogs(folder, events.redact)
+        self._workers = workers = WorkerLogCache(folder, events.redact)
         self._status = status = StatusSource(orders, core.query, events, workers, self._presence)
         self._node_logs = node_logs = NodeLogCache(folder, events.redact)
 

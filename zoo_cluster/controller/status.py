@@ -18,7 +18,7 @@ from ..wire.views import Progress
 from ..wire.worker import Outlet
 from .core.queries import Queries
 from .event_log import RUN_FILE, EventLog
-from .worker_logs import WorkerLogs
+from .worker_logs import WorkerLogCache
 
 RECENT_EVENTS = 10
 HEARTBEAT_FILE = "heartbeat"
@@ -88,7 +88,7 @@ class StatusSource:
     """Makes every Snapshot and Progress that leaves the controller."""
 
     def __init__(
-        self, orders: ControllerOrders, query: Queries, events: EventLog, workers: WorkerLogs, presence: Presence
+        self, orders: ControllerOrders, query: Queries, events: EventLog, workers: WorkerLogCache, presence: Presence
     ) -> None:
         self._orders = orders
         self._query = query

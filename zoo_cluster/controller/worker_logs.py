@@ -25,7 +25,7 @@ SHOWN_DEATHS = 3
 FIND_TIMEOUT_S = 3.0
 
 
-class WorkerLogs:
+class WorkerLogCache:
     """Holds the latest records. `log_dir` gets each death at once, and the others at the end."""
 
     def __init__(self, folder: LogFolder | None, redact: Callable[[str], str]) -> None:

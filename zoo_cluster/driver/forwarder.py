@@ -134,7 +134,7 @@ def _tunnel_server_of(node: NodeView) -> Target | None:
 def _is_this_host(ip: str) -> bool:
     """Tells whether it has this process's loopback. Containers on one machine do not."""
     try:
-        socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET).close()
+        socket.create_server((ip, 0), family=network.family(ip)).close()
     except OSError:
         return False
     return True

@@ -184,6 +184,7 @@ EXPLAIN_DEATHS = Patch(
 WORKER_JOURNAL = Patch(
     reason="Ray names a worker's log files by its id, and loses its records of the tasks just before a crash.",
     needs=(
+        "ray._private.worker:Worker.actor_id",
         "ray._private.worker:Worker.actor_name",
         "ray._private.worker:Worker.current_task_function_name",
         "ray._private.worker:Worker.current_task_name",
@@ -562,11 +563,7 @@ PRELOAD_THREADS = Patch(
 )
 DEFER_ARROW = Patch(
     reason="Ray imports PyArrow in every worker, only to register its serializers.",
-    needs=(
-        "ray._private.arrow_serialization:_register_custom_datasets_serializers",
-        "ray._private.worker:Worker.actor_id",
-        "ray._private.worker:Worker.current_task_name",
-    ),
+    needs=("ray._private.arrow_serialization:_register_custom_datasets_serializers",),
     without="every worker imports PyArrow as it starts",
     changes=("serializers._register_custom_datasets_serializers",),
 )

@@ -37,11 +37,11 @@ TASK_IMPORTS = (
     "zoo_cluster.node.ray.copied_variables",
     "zoo_cluster.storage.file_apis",
 )
-# The server of `preload` imports these unasked. Their native parts are Arrow and a BLAS, which stock Ray loads in every
-# worker. Not PyTorch or XGBoost: a task may set variables for them before it imports them.
 RAY_LIBRARIES = ("ray.data", "ray.train", "ray.tune")
 TRAIN_CONTROLLER = "ray.train.v2._internal.execution.controller.controller"
 _DATA_EXECUTOR = "ray.data._internal.execution.streaming_executor"
+# The server of `preload` imports these unasked. Their native parts are Arrow and a BLAS, which stock Ray loads in every
+# worker. Not PyTorch or XGBoost: a task may set variables for them before it imports them.
 SAFE_TO_PRELOAD = ("pandas", "scipy.stats", *RAY_LIBRARIES, TRAIN_CONTROLLER, _DATA_EXECUTOR)
 IMPORTED = "imported"  # the mark of a module that a worker of this node has begun to import
 EXPECTED = "expected"  # and of one that a driver has announced
@@ -149,8 +149,8 @@ def run(request: ForkRequest) -> None:
 
 def _become_reaper(worker_pid: int) -> NoReturn:
     procs.signal_on_parent_death(os.getppid(), signal.SIGINT)
-    # A new image, so that the reaper does not hold a second copy of Ray's pages in YARN's count.
     journal = worker_journal.path_of(os.environ[MARKER], worker_pid)
+    # A new image, so that the reaper does not hold a second copy of Ray's pages in YARN's count.
     os.execv(sys.executable, [sys.executable, "-IS", "-c", _RUN_REAPER, ARCHIVE, str(worker_pid), journal])
 
 
