@@ -155,7 +155,8 @@ def test_status_restarts_and_checkpoints_go_on_while_the_user_holds_the_gil(sc, 
     """
     with driver(sc, body, PYSPARK_PYTHON=sys.executable) as program:
         url = program.expect("SAY holds it").replace("/?", "/status.json?")
-        wait_for(lambda: Path(f"/proc/{program.pid}/syscall").read_text().split()[1] == "0x0")  # it reads stdin
+        system_call = Path(f"/proc/{program.pid}/syscall")  # its number and arguments, or just "running"
+        wait_for(lambda: system_call.read_text().split()[1:2] == ["0x0"])  # it reads stdin
 
         def members():
             status = codec.from_plain(Snapshot, json.load(urllib.request.urlopen(url)))

@@ -122,11 +122,11 @@ def test_rays_metrics_of_all_nodes_are_on_one_page(start):
     with pytest.raises(urllib.error.HTTPError, match="401"):
         tools.fetch(f"{base}/ray/metrics")
 
-    def set_gauge():
-        from ray.util.metrics import Gauge
+    def count_once():  # not a gauge: one that is set once can expire between two slow scrapes
+        from ray.util.metrics import Counter
 
-        sys.gauge = Gauge("answer")
-        sys.gauge.set(42)
+        sys.counter = Counter("answer")
+        sys.counter.inc(42)
 
     seen = defaultdict(dict)  # over all scrapes, because a gauge expires after two of these short intervals
 
@@ -139,7 +139,7 @@ def test_rays_metrics_of_all_nodes_are_on_one_page(start):
         return seen[name]
 
     every_node = {node.id for node in ctx.status().nodes}
-    work.on_every_node(ctx, set_gauge)
-    wait_for(lambda: values_by_node("ray_answer") == {node.id: 42 for node in work.members(ctx)}, 30)
-    wait_for(lambda: values_by_node("ray_node_mem_total").keys() == every_node, 30)
+    work.on_every_node(ctx, count_once)
+    wait_for(lambda: values_by_node("ray_answer_total") == {node.id: 42 for node in work.members(ctx)})
+    wait_for(lambda: values_by_node("ray_node_mem_total").keys() == every_node)
     wait_for(lambda: values_by_node("zoo_cluster_ray_scrape_up") == dict.fromkeys(every_node, 1))  # also the dashboard
