@@ -243,8 +243,8 @@ class RayRunner:
 
     def _carry_out(self, request: RunnerRequest) -> object:
         match request:
-            case PollGcs():
-                return self._gcs.read_state()
+            case PollGcs(asks_drivers):
+                return self._gcs.read_state(asks_drivers)
             case DrainRaylet():
                 return self._gcs.drain(self._ray_node_id, request.mode, request.time_left_s)
             case MeasureSpeed():

@@ -146,3 +146,5 @@ class GcsState:
     jobs: list[RayJob] = field(default_factory=list)
     ended_jobs: int = 0  # how many of the users' jobs have ended so far
     requested: list[Demand] = field(default_factory=list)  # by the last call of request_resources()
+    # Of any driver. Nothing else shows a task or an actor that asks for no resources, while it waits for its worker.
+    has_unfinished_tasks: bool = False

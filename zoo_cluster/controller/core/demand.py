@@ -85,7 +85,7 @@ def is_busy(gcs: GcsState) -> bool:
 
     Objects and request_resources() do not count: a forgotten notebook holds those forever.
     """
-    if gcs.demand or gcs.placement_groups:
+    if gcs.demand or gcs.placement_groups or gcs.has_unfinished_tasks:
         return True
     if any(job.actors for job in gcs.jobs):
         return True

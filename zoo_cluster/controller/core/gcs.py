@@ -201,7 +201,8 @@ class GcsCalls:
             self._call(driver, RestoreRequest(demand.requested(fleet)))
         else:
             self._poll_began_at = self._store.now
-            self._call((self._running_head() or driver) if self._polls_by_head else driver, PollGcs())
+            caller = (self._running_head() or driver) if self._polls_by_head else driver
+            self._call(caller, PollGcs(asks_drivers=self._store.settings.auto_stop is not None))
 
     def _should_publish(self) -> bool:
         """Returns whether tasks would read an old membership, and a new one is worth sending now."""

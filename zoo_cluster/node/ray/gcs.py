@@ -143,10 +143,10 @@ class Gcs:
         counts = [bundle.count for bundle in bundles]
         self._client.request_cluster_resource_constraint(resources, selectors, counts, timeout_s=_TIMEOUT_S)
 
-    def read_state(self) -> GcsState:
+    def read_state(self, asks_drivers: bool = False) -> GcsState:
         state = self._read_resource_state()
         requested = self._read_request(state)  # before the jobs, so that the one that asked is among them
-        all_jobs = self._read_users_jobs()
+        all_jobs = self._read_users_jobs(asks_drivers)
         actors = self._read_living_actors()
         on_nodes = actors_by_node(actors)
         return GcsState(
@@ -156,6 +156,7 @@ class Gcs:
             jobs=self._living_jobs(all_jobs, actors),
             ended_jobs=sum(job.is_dead for job in all_jobs),
             requested=requested,
+            has_unfinished_tasks=any(job.is_running_tasks for job in all_jobs),
         )
 
     def _read_resource_state(self) -> Any:
@@ -171,9 +172,9 @@ class Gcs:
             requested += [_demand(each.request, each.count) for each in constraint.resource_requests]
         return sorted((bundle for bundle in requested if _is_valid(bundle.resources)), key=repr)
 
-    def _read_users_jobs(self) -> list[Any]:
+    def _read_users_jobs(self, asks_drivers: bool = False) -> list[Any]:
         all_jobs = self._client.get_all_job_info(
-            skip_submission_job_info_field=True, skip_is_running_tasks_field=True, timeout=_TIMEOUT_S
+            skip_submission_job_info_field=True, skip_is_running_tasks_field=not asks_drivers, timeout=_TIMEOUT_S
         )
         return [job for job in all_jobs.values() if not job.config.ray_namespace.startswith("_ray_internal")]
 

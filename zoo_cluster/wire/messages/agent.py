@@ -171,6 +171,8 @@ class FindWorker(Request[list[WorkerRecord]]):
 class PollGcs(Request[GcsState]):
     """Its answer lists every node, so a large cluster is polled less often."""
 
+    asks_drivers: bool = False  # for `has_unfinished_tasks`. The GCS waits a second for a driver that is silent
+
 
 @immutable
 class PublishMembership(Request[None]):
