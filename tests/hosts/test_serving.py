@@ -19,8 +19,10 @@ def fetch(address):
 
 
 def test_serve_answers_the_driver_before_and_after_a_node_is_replaced(start):
+    import grpc
     import ray
     from ray import serve
+    from ray.serve.generated import serve_pb2, serve_pb2_grpc
 
     @serve.deployment
     def where(request):
@@ -40,7 +42,12 @@ def test_serve_answers_the_driver_before_and_after_a_node_is_replaced(start):
     assert "to node 1: nothing answers at port 8000" in warning
 
     try:
+        servicer = f"{serve_pb2_grpc.__name__}.add_UserDefinedServiceServicer_to_server"
+        serve.start(grpc_options={"grpc_servicer_functions": [servicer]})
         serve.run(where.bind())
+        with grpc.insecure_channel("localhost:9000") as channel:
+            list_applications = serve_pb2_grpc.RayServeAPIServiceStub(channel).ListApplications
+            wait_for(lambda: list_applications(serve_pb2.ListApplicationsRequest()).application_names == ["default"])
         assert fetch(through_head) == fetch("localhost:8000") == old.ray_node_id
         assert wait_for(lambda: fetch(through_node)) == old.ray_node_id
         with pytest.raises(ConnectionRefusedError):
