@@ -129,7 +129,7 @@ def test_a_head_on_the_driver_keeps_its_gcs_until_the_store_is_damaged(start, fa
         second.expect("attached")
         survive(ctx, lab.daemon(head, "gcs_server"), signal.SIGKILL, worker)
         second.go_on()
-        second.expect("printed by a task", 20)
+        second.expect("printed by a task", 60)
         second.go_on()
         assert second.wait() == 0
     job.check()

@@ -60,7 +60,9 @@ def test_rows_outlive_the_loss_of_an_executor_and_are_copied_again(spark, start)
     for path in lab.stored_blocks([head.host]):
         path.unlink()
     node = work.members(ctx)[1]
+    processes = lab.tree(node)
     lab.process(node.host, node.agent_pid).kill()
+    wait_for(lambda: not any(map(lab.is_alive, processes)))  # its raylet serves rows until the guard has ended it
     with pytest.raises(Exception, match="rows from Spark were lost.*from_spark"):
         rows_of(lost)
 

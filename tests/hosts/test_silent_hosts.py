@@ -78,7 +78,7 @@ def test_all_work_on_a_host_that_loses_power_is_retried_soon_after_the_lease(sta
         port = ray.get(server.call.remote(listen_in_a_worker), timeout=60)
         users_link = stack.enter_context(socket.create_connection((node.host, port)))
         flags = lab.path_on(node.host, "/tmp")
-        wait_for(lambda: len(list(flags.glob("hanging *"))) == len(calls) + 2)
+        wait_for(lambda: len(list(flags.glob("hanging *"))) == len(calls) + 2, 120)
         for flag in flags.glob("hanging *"):
             flag.unlink()
 

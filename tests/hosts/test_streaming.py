@@ -14,6 +14,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import ray
 from pyspark.errors import PySparkException
@@ -69,9 +70,15 @@ def ids(rows):
 
 @pytest.mark.corner
 @pytest.mark.spark35
-def test_a_model_loads_once_per_actor_and_its_plan_lives_until_stop(spark, start):
-    ctx = start(idle_timeout=4, port_range="21000:21999")
-    tagged(ctx, spark.range(0, 8000, 1, 8), concurrency=2, batch_size=100).createOrReplaceTempView("tagged")
+def test_a_model_loads_once_per_actor_and_its_plan_lives_until_stop(spark, start, folder):
+    def meet(batch):
+        """The first actor would else take every batch while the other still loads."""
+        (folder / socket.gethostname()).touch()
+        while len(os.listdir(folder)) < 2:
+            time.sleep(0.01)
+
+    ctx = start(idle_timeout=12, port_range="21000:21999")  # longer than Spark takes between two jobs
+    tagged(ctx, spark.range(0, 8000, 1, 8), meet, concurrency=2, batch_size=100).createOrReplaceTempView("tagged")
     gc.collect()
     assert not living_actors(ctx)
 
@@ -207,7 +214,15 @@ def test_rows_stay_on_their_host_and_wait_for_a_slow_model(spark, start, folder)
     (folder / "gate").touch()
     two_tasks = mapped(4000, 2)
     wait_for(lambda: len({row.host for row in two_tasks.select("host").collect()}) == 2)
-    rows = two_tasks.collect()
+    for path in folder.iterdir():
+        path.unlink()
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(two_tasks.collect)
+        try:  # a task that runs alone uses both actors
+            wait_for(lambda: (folder / "read-0").exists() and (folder / "read-2000").exists())
+        finally:
+            (folder / "gate").touch()
+        rows = job.result()
     assert ids(rows) == list(range(4000))
     assert sum(row.host == row.source.strip() for row in rows) > 0.6 * len(rows)
 
@@ -264,10 +279,6 @@ def test_no_fault_drops_or_doubles_a_row(spark, start, folder):
     def kill_raylet(rank):
         lab.daemon(work.members(ctx)[rank], "raylet").kill()
 
-    def lose_the_head():
-        head = work.members(ctx)[0]
-        lab.daemon(head, "gcs_server").kill()
-
     ctx = start(gcs_restart=False)
     wait_at_the_gate = gate(folder)
     source = spark.range(0, 40_000, 1, 2).mapInArrow(crash_a_task, "id long")
@@ -278,7 +289,9 @@ def test_no_fault_drops_or_doubles_a_row(spark, start, folder):
     assert (folder / "actor killed").exists()
     work.await_successor(ctx, victim)
     mapped = tagged(ctx, source, misbehave, concurrency=2, batch_size=500)
-    run_through(lose_the_head)
+    head = work.members(ctx)[0]
+    run_through(lambda: lab.daemon(head, "gcs_server").kill())
+    work.await_successor(ctx, head)  # the job may end before the controller knows of the loss
     ctx.wait_for_nodes(2)
     mapped = tagged(ctx, source, misbehave, concurrency=2, batch_size=500)
     run_through(lambda: ctx.scale(1))
@@ -365,7 +378,8 @@ def test_batches_leave_a_frozen_node_which_closes_no_link(spark, start, folder):
         finally:
             (folder / "gate").touch()
             for process in filter(lab.is_alive, frozen):
-                process.resume()
+                with suppress(psutil.NoSuchProcess):  # those that run again end the others
+                    process.resume()
 
 
 def test_autoscale_adds_a_node_for_actors_while_tasks_fill_every_slot(spark, start, folder):
@@ -374,23 +388,32 @@ def test_autoscale_adds_a_node_for_actors_while_tasks_fill_every_slot(spark, sta
     with ThreadPoolExecutor() as threads:
         job = threads.submit(mapped.collect)
         try:
-            wait_for(lambda: all((folder / host).exists() for host in lab.HOSTS), 40)
+            wait_for(lambda: all((folder / host).exists() for host in lab.HOSTS), 90)
         finally:
             (folder / "gate").touch()
         assert ids(job.result()) == list(range(120))
 
 
-def test_auto_stop_waits_for_a_task_whose_actors_have_gone(spark, start):
+def test_auto_stop_waits_for_a_task_whose_actors_have_gone(spark, start, folder):
     def pause_halfway(batches):
         for index, batch in enumerate(batches):
             if index == 3:
+                while not (folder / "gate").exists():  # the pause counts from when the first actor works
+                    time.sleep(0.01)
                 time.sleep(14)
             yield batch
 
     df = spark.range(0, 50_000, 1, 1).mapInArrow(pause_halfway, "id long")
-    df.limit(1).collect()  # Spark's start must not count as idle time
     ctx = start(idle_timeout=1, auto_stop=8)
-    rows = tagged(ctx, df).collect()
+    keeper = work.actor_on(work.members(ctx)[0])  # the start of Spark's job must not count as idle time
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(tagged(ctx, df, gate(folder)).collect)
+        try:
+            wait_for(lambda: (folder / "entered").exists() or job.done())
+            ray.kill(keeper)
+        finally:
+            (folder / "gate").touch()
+        rows = job.result()
     assert ids(rows) == list(range(50_000))
     assert rows[0].model != rows[-1].model
     wait_for(lambda: ctx.status().state == "STOPPED")

@@ -420,8 +420,11 @@ def test_spark_submit_runs_it_in_the_foreground_until_sigterm(alone, tmp_path):
 
 def test_auto_stop_fires_after_ray_data_and_ray_train(alone, tmp_path):
     body = """
+        import ray.data
         import ray.train.v2.api.data_parallel_trainer as trainers
         from ray.train import RunConfig, ScalingConfig
+        say("imported")
+        input()
         info = zoo_cluster.attach("idle")
         ray.data.range(10).sum("id")
         run = RunConfig(**info.storage)
@@ -429,13 +432,15 @@ def test_auto_stop_fires_after_ray_data_and_ray_train(alone, tmp_path):
         say("helpers", len(ray.util.list_named_actors(all_namespaces=True)))
     """
     flags = [*start_flags("idle"), "--foreground", "--auto-stop", "15", "--num-ray-nodes", "1", "--storage", tmp_path]
-    with Program(["zoo-cluster", *flags]) as cluster:
-        cluster.expect("stops by itself")
-        with client(body) as user:
+    with client(body) as user:
+        user.expect("SAY imported")  # first, because the imports may take longer than auto_stop
+        with Program(["zoo-cluster", *flags]) as cluster:
+            cluster.expect("stops by itself")
+            user.go_on()
             assert int(user.expect("SAY helpers")) >= 2
             assert user.wait(30) == 0
-        assert "idle for auto_stop" in cluster.expect("has stopped", 40)
-        assert cluster.wait(30) == 0
+            assert "idle for auto_stop" in cluster.expect("has stopped", 40)
+            assert cluster.wait(30) == 0
 
 
 def test_a_global_cluster_blocks_until_it_is_interrupted(alone):
