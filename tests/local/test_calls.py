@@ -12,8 +12,9 @@ from support.every_call import ActorByName, Calls, outcomes, repeated, repeated_
 faulthandler.dump_traceback_later(110, exit=True)
 folder = os.environ["FOLDER"]
 
-def report(step, started):
-    found = outcomes(started)
+def report(step, started, **keywords):
+    found = outcomes(started, **keywords)
+    faulthandler.dump_traceback_later(110, exit=True)  # each step has its own time
     say(step, json.dumps(found))
     if "blocked" in found:
         faulthandler.dump_traceback()
@@ -51,7 +52,7 @@ with ctx:
         gcs, started = freeze_the_gcs_and_call(calls, lambda call: call)
         gcs.kill()
         calls.release()
-        report("restarted", started)
+        report("restarted", started, timeout=60)  # these calls wait for new workers
         wait_for(lambda: ctx.status().state == "RUNNING")
 
     old = Calls(folder)
@@ -74,7 +75,7 @@ with ctx:
     new = Calls(folder)
     new.release()
     while_unpickling = {"get_actor while unpickling": lambda: ray.get(ray.put(ActorByName(new.name)))}
-    report("rebuilt", start_all(new.of_every_kind() | while_unpickling))
+    report("rebuilt", start_all(new.of_every_kind() | while_unpickling), timeout=60)
 
     last = Calls(folder)
     started = start_all(last.of_every_kind(), repeated)

@@ -1,6 +1,7 @@
 """A JVM inside the driver's own process takes SIGSEGV in its normal work."""
 
 import pytest
+from support import wait_for
 from support.drivers import driver
 
 pytestmark = [pytest.mark.slow, pytest.mark.corner]
@@ -25,4 +26,4 @@ for _ in range(2):  # the JVM starts in the first cluster, and is there before t
 def test_it_lives_through_starts_and_stops(sc):
     with driver(sc, SCRIPT) as program:
         assert program.wait() == 0
-    assert program.output.count("SAY caught") == 4
+    wait_for(lambda: program.output.count("SAY caught") == 4)  # a thread reads the output

@@ -35,10 +35,11 @@ say("stopped")
 @pytest.mark.slow
 @pytest.mark.corner
 @pytest.mark.parametrize("remedy", [{}, {"RAY_RAYLET_PID": "1"}], ids=["as it is", "with the remedy"])
-def test_it_outlives_its_raylet_or_is_warned(sc, remedy):
+def test_it_outlives_its_raylet_or_is_warned(sc, baseline, remedy):
     is_safe = bool(remedy) or versions.minor(ray.__version__) >= (2, 61)
     env = environment(sc) | remedy | {"LOSES_ITS_RAYLET": str(is_safe)}
     with Program(["setsid", "--fork", sys.executable, "-c", script(sc, LOSE_THE_RAYLET)], env) as program:
         program.expect("SAY stopped")
+        baseline.await_nothing_left(60)  # the driver has yet to exit, and is no child to wait for
     assert ("set RAY_RAYLET_PID=1" in program.output) == (not is_safe)
     assert ("SAY survived" in program.output) == is_safe

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import urllib.request
+from pathlib import Path
 
 import pytest
 import ray
@@ -46,7 +47,8 @@ def test_runtime_env_logs_and_recovery_work_on_each_way_to_start(sc, tmp_path, c
         assert any("log_monitor" in text for text in work.messages(ctx, "warning")) == (way == "unknown ray")
         work.on_every_node(ctx, work.leave_stubborn_children)
         ray.get(work.on(node := work.members(ctx)[1], lambda: print("streamed")))
-        wait_for(lambda: "streamed" in capfd.readouterr().out)
+        # The file of capfd. Its own reading empties that, and loses a line that arrives just then.
+        wait_for(lambda: "streamed" in Path("/proc/self/fd/1").read_text())
         lab.daemon(node, "raylet").kill()
         work.await_successor(ctx, node)
         assert len(work.on_every_node(ctx, work.hostname)) == 2
@@ -110,7 +112,7 @@ def test_the_dashboard_has_a_link_for_jupyterhub_and_calls_nobody_outside(start,
                 request = urllib.request.Request(
                     f"http://127.0.0.1:{port}/{path}", headers={"Authorization": f"Bearer {ctx.token}"}
                 )
-                return urllib.request.urlopen(request, timeout=30).read().decode()
+                return urllib.request.urlopen(request, timeout=120).read().decode()  # it may still be starting
 
             assert 'src="./static/' in fetch("")  # relative, so it loads under any prefix
             wait_for(lambda: len(json.loads(fetch("nodes?view=summary"))["data"]["summary"]) == 2)

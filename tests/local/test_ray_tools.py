@@ -19,6 +19,7 @@ from support import lab, tools, wait_for, work
 
 pytestmark = [pytest.mark.slow, pytest.mark.corner]
 MIB = 2**20
+SERVER_START_S = 120  # for a call that starts the API server
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def test_no_call_goes_to_another_cluster_or_a_proxy(other_cluster, start, monkey
     def node_ids():
         from ray.util.state import list_nodes
 
-        return sorted(node.node_id for node in list_nodes())
+        return sorted(node.node_id for node in list_nodes(timeout=SERVER_START_S))
 
     assert node_ids() == ours
     assert work.on_every_node(ctx, node_ids, runtime_env={"env_vars": {"A": "b"}}) == [ours]
@@ -60,9 +61,10 @@ def test_no_call_goes_to_another_cluster_or_a_proxy(other_cluster, start, monkey
 
 
 def test_the_api_server_gives_its_memory_to_workers_and_says_what_it_lacks(start):
-    ctx = start(ray_node_cpu_cores=1, ray_node_memory="1400MiB", object_store_memory="80MiB")
+    # Without preloading, or the actor's size would depend on how far that has come at its fork.
+    ctx = start(ray_node_cpu_cores=1, ray_node_memory="1400MiB", object_store_memory="80MiB", preload=[])
     actor = work.actor_on(work.members(ctx)[0])
-    assert len(state.list_nodes()) == 2
+    assert len(state.list_nodes(timeout=SERVER_START_S)) == 2
     # The node takes about 170 MiB and the server 190, so this is 100 MiB from the limit both with it and without.
     ray.get(actor.call.remote(lambda: setattr(sys, "ballast", b"x" * (1130 * MIB))))
     wait_for(lambda: any("API server has ended" in text for _, text in tools.tool_events(ctx)))
@@ -71,7 +73,7 @@ def test_the_api_server_gives_its_memory_to_workers_and_says_what_it_lacks(start
         state.list_nodes()
     assert work.count(actor) == 2
     ray.get(actor.call.remote(lambda: delattr(sys, "ballast")))
-    assert len(state.list_nodes()) == 2
+    assert len(state.list_nodes(timeout=SERVER_START_S)) == 2
 
 
 def test_ray_train_watches_its_controller_without_the_api_server(start, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from support.drivers import Program
 
 SCRIPT = """
-import signal, sys, time
+import os, signal, sys, time
 import ray
 
 def save(*_):
@@ -16,7 +16,7 @@ def save(*_):
 
 ray.init()
 signal.signal(signal.SIGTERM, save)
-print("SAY up", flush=True)
+os.write(1, b"SAY up\\n")  # a handler cannot print if it interrupts a print
 time.sleep(600)
 """
 

@@ -95,7 +95,7 @@ def test_prints_arrive_once_and_logs_and_events_are_kept(start, tmp_path, capfd)
 
 def test_the_command_line_shows_scales_and_stops(start, baseline):
     ctx = start(ray_node_cpu_cores=1)
-    name = ctx.status().id
+    name, controller = ctx.status().id, lab.controller_of(os.getpid())
     assert re.search(rf"{name} +{os.getpid()} +RUNNING +1 ", cli("ls"))
     assert json.loads(cli("status", "--json", "-c", name[:3]))["address"] == ctx.redis_address
     assert "the cluster is RUNNING" in cli("events")
@@ -109,8 +109,9 @@ def test_the_command_line_shows_scales_and_stops(start, baseline):
         watch.expect("2 of 2 nodes")
         assert "has stopped" in cli("stop")
         assert [logs.wait(), watch.wait()] == [0, 0]
-    assert baseline.left() == []
+    assert baseline.left(but=[controller]) == []  # it tells its clients of the end before it exits
     assert "No cluster" in cli("status", status=3)
+    baseline.await_nothing_left()
 
 
 def test_status_answers_while_ray_is_broken(start):

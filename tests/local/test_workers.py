@@ -2,6 +2,7 @@
 
 import sys
 import uuid
+from pathlib import Path
 
 import pytest
 import ray
@@ -129,6 +130,7 @@ def test_a_node_preloads_what_a_worker_has_imported_if_that_is_known_to_be_safe(
 
 def test_a_node_preloads_what_the_driver_has_imported_before_any_worker_does(start, monkeypatch):
     import sklearn.linear_model  # noqa: F401  with SciPy
+    from ray import train  # noqa: F401
 
     monkeypatch.undo()
     ctx = start(num_ray_nodes=1, ray_node_cpu_cores=2)
@@ -233,9 +235,12 @@ def test_a_failed_preload_is_printed_once_for_all_nodes(start, capfd):
     ctx = start(num_ray_nodes=2, preload=["no_such_module"])
     wait_for(lambda: len(work.messages(ctx, "warning")) == 2)
     ray.remote(resources={"absent": 1})(lambda: None).remote()  # its line comes later, by the same way
-    printed = []
-    wait_for(lambda: printed.append("".join(capfd.readouterr())) or "absent" in "".join(printed))
-    assert "".join(printed).count("zoo_cluster: workers start without preload: importing no_such_module") == 1
+
+    def printed():  # from the files of capfd: its own reading empties them, and loses a line that arrives just then
+        return "".join(Path(f"/proc/self/fd/{descriptor}").read_text() for descriptor in (1, 2))
+
+    wait_for(lambda: "absent" in printed())
+    assert printed().count("zoo_cluster: workers start without preload: importing no_such_module") == 1
 
 
 def test_what_a_new_worker_prints_just_before_the_stop_reaches_the_driver(start, capfd):

@@ -176,7 +176,8 @@ def test_the_last_output_arrives_before_the_failure(start_agent):
 
 def test_a_hook_that_hangs_is_killed(start_agent):
     agent = start_agent(pre_hook=HookSpec(command=["sleep", "600"]), hook_timeout=0.2)
-    failure = agent.report_with(lambda report: report.failure).failure
+    # The hook runs while the agent connects, and a failure that the hello has told is not reported again.
+    failure = agent.hello.report.failure or agent.report_with(lambda report: report.failure).failure
     assert failure == "pre_hook failed: it took longer than hook_timeout (0.2 s)"
 
 

@@ -58,7 +58,7 @@ def cluster(tmp_path, monkeypatch):
     cluster.add("a")
     cluster.add("b")
     (tmp_path / "a" / BLOCK).write_bytes(b"rows")
-    keeper = BlockKeeper(cluster)
+    keeper = cluster.keeper = BlockKeeper(cluster)
     keeper.start()
     keeper.keep("prefix", BlockSet({BLOCK: ["a"]}, {"object"}))
     assert cluster.holders() == cluster.held == {"a", "b"}
@@ -94,8 +94,9 @@ def test_leaving_nodes_are_held_until_a_copy_has_succeeded(cluster):
 
 def test_unused_blocks_are_deleted_also_on_a_node_that_was_restarting(cluster):
     address = cluster.stores["b"].address
-    cluster.change("b", address=None)
-    cluster.living_objects = set()
+    with cluster.keeper._lock:  # or a pass that has listed the stores already would see only the second change
+        cluster.change("b", address=None)
+        cluster.living_objects = set()
     wait_for(lambda: cluster.holders() == {"b"} and not cluster.held)
     cluster.change("b", address=address)
     wait_for(lambda: not cluster.holders())

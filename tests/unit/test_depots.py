@@ -50,6 +50,10 @@ class World:
         self.servers[depot].start()
         return depot
 
+    def await_tracker(self):
+        """A fetch returns before the source has read that it is done."""
+        wait_for(lambda: not self.source._tracker._copies)
+
 
 @pytest.fixture
 def world(tmp_path, opened, monkeypatch):
@@ -81,6 +85,7 @@ def test_any_folder_arrives_as_it_is_and_is_private(world, seed):
     key = world.source.take(AddFile(str(write(world.folder / "data", files)))).key
     for host in ("one", "two", "two"):  # from the source, from a peer, and by links
         copy = Path(world.depot(host).fetch(key, "It"), "data")
+        world.await_tracker()
         assert tree(copy) == tree(world.folder / "data")
         assert stat.S_IMODE((copy / "run").stat().st_mode) == stat.S_IMODE(copy.stat().st_mode) == 0o700
     assert (copy / "run").stat().st_nlink == 2
@@ -110,6 +115,7 @@ def test_a_holder_that_cannot_deliver_is_passed_over(world, fault):
     key = world.offer({"weights": b"right"})
     first = world.depot("one")
     copy = Path(first.fetch(key, "It"), "data/weights")
+    world.await_tracker()
     if fault == "a flipped byte":
         written = copy.stat()
         copy.write_bytes(b"wrong")
@@ -184,6 +190,7 @@ def test_only_a_long_copy_shows_a_bar(world, monkeypatch, capsys):
     monkeypatch.setattr(tracker, "SHOW_AFTER_S", 600)
     key = world.offer({"weights": bytes(4 * CHUNK_BYTES)})
     world.depot("one").fetch(key, "It")
+    world.await_tracker()
     assert world.progress == []
     monkeypatch.setattr(tracker, "SHOW_AFTER_S", -1)
     monkeypatch.setattr(tracker, "MAX_GAP_S", -1)

@@ -17,6 +17,7 @@ from zoo_cluster.driver.handle import LastingHandle
 from zoo_cluster.driver.ray import readiness
 from zoo_cluster.driver.spark.application import Application
 from zoo_cluster.driver.spark.classic import SparkApp
+from zoo_cluster.driver.startup import Startup
 from zoo_cluster.node import versions
 from zoo_cluster.wire.messages import client as api
 from zoo_cluster.wire.views import Hold, HoldKind
@@ -159,6 +160,11 @@ def test_an_interrupt_early_in_init_leaves_a_stopped_cluster(new_context, monkey
 
 
 def test_a_driver_that_cannot_connect_in_time_is_told_of_start_timeout(new_context, monkeypatch):
+    def follow_once_the_nodes_are_up(startup, show, follow=Startup.follow):  # that alone may outlast the timeout
+        wait_for(lambda: "the driver to connect" in startup._handle.progress().waiting_for)
+        return follow(startup, show)
+
+    monkeypatch.setattr(Startup, "follow", follow_once_the_nodes_are_up)
     monkeypatch.setattr(Ray, "connect_hangs", True)
     with pytest.raises(StartupError, match=r"within start_timeout \(2 s\): waiting for the driver to connect"):
         new_context(start_timeout=2).init()

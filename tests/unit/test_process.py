@@ -89,13 +89,14 @@ def test_a_reused_pid_or_another_hosts_pgid_is_not_killed():
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", 5), ("SIGHUP", -1), ("SIGINT", -2)])
 def test_a_shutdown_hook_kills_its_group_and_chains(name, status):
     script = """
-import signal, sys, time
+import os, signal, sys, time
 from zoo_cluster.process import *
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(5))
 ProcessMonitor.register_shutdown_hook(session_execute("sleep 9104 &").pgid, lambda: print("closed", flush=True))
-print("up", flush=True); time.sleep(600)
+os.write(1, b"up\\n")  # a handler cannot print if it interrupts a print
+time.sleep(600)
 """
     with Program([sys.executable, "-c", script]) as program:
         program.expect("up")

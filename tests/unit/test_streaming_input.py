@@ -37,7 +37,7 @@ def test_a_blocked_write_has_input_read_up_to_the_limit_and_none_is_lost():
             time.sleep(0.05)  # many more checks, which must read nothing
             assert len(read) == limit
         assert numbers(task_input) == list(range(100))
-    assert "zoo_cluster-input" not in [thread.name for thread in threading.enumerate()]
+    wait_for(lambda: "zoo_cluster-input" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_nothing_is_read_ahead_while_the_task_waits_for_anything_else():

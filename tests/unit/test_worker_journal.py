@@ -105,6 +105,7 @@ def test_a_link_goes_through_jupyters_proxy_or_comes_with_the_command_for_a_tunn
         threading.Thread(target=server.handle_request).start()
         record = {"url": f"http://127.0.0.1:{server.server_port}/lab/", "base_url": "/lab/", "token": "key"}
         monkeypatch.setattr(links, "_own_server", lambda: record)
+        monkeypatch.setattr(links, "PROBE_TIMEOUT_S", 30)  # a late answer counts as no proxy
         assert links.for_browser("http://127.0.0.1:81/?token=t") == link
     assert ("ssh -N -L 81:127.0.0.1:81 " in (links.tunnel_advice([link]) or "")) == (status == 404)
 
