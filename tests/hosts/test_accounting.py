@@ -20,7 +20,7 @@ def test_objects_count_after_their_writer_has_gone_and_a_lost_executor_has_spark
     pid = ray.get(writer.call.remote(os.getpid))
     ray.kill(writer)
     wait_for(lambda: pid not in work.members(ctx)[1].pids)
-    wait_for(lambda: 400 * MIB < work.members(ctx)[1].used_memory < 600 * MIB, 20)
+    wait_for(lambda: 400 * MIB < work.members(ctx)[1].used_memory < 600 * MIB)
     assert not 20000 <= int(node.address.rpartition(":")[2]) <= 32767
 
     lab.disturbed.add(node.host)

@@ -4,7 +4,9 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 import ray
 from py4j.protocol import Py4JJavaError
@@ -125,7 +127,8 @@ def test_a_wait_for_busy_slots_says_so_and_goes_on(sc, capfd):
     starter = threading.Thread(target=ctx.init)
     starter.start()
     try:
-        wait_for(lambda: "waiting for free task slots" in capfd.readouterr().err)
+        # The file of capfd. Its own reading empties that, and loses a line that arrives just then.
+        wait_for(lambda: b"waiting for free task slots" in Path("/proc/self/fd/2").read_bytes())
     finally:
         sc._jsc.sc().cancelJob(busy[0])
         hog.join()
@@ -149,17 +152,16 @@ def test_speculative_and_retried_tasks_add_no_node(sc, start):
     store = sc._jsc.sc().statusStore()
 
     def attempts():
-        return sum(
-            store.taskCount(stage, 0)
-            for job in range(sc._jsc.sc().dagScheduler().nextJobId())
-            for stage in sc.statusTracker().getJobInfo(job).stageIds
-        )
+        jobs = map(sc.statusTracker().getJobInfo, range(sc._jsc.sc().dagScheduler().nextJobId()))
+        known_jobs = filter(None, jobs)  # the tracker hears of a job after it has got its id
+        return sum(store.taskCount(stage, 0) for job in known_jobs for stage in job.stageIds)
 
     wait_for(lambda: attempts() >= 4)
     seen = attempts()
     for holder, line in lab.processes().items():
-        if "pyspark.daemon" in line and lab.name_of(holder.parent()) != "java":
-            holder.kill()
+        with suppress(psutil.NoSuchProcess):  # a speculative attempt may end by itself
+            if "pyspark.daemon" in line and lab.name_of(holder.parent()) != "java":
+                holder.kill()
     wait_for(lambda: attempts() > seen)
     assert [node.id for node in ctx.status().nodes] == before
     assert len(ray.nodes()) == 3
@@ -187,7 +189,7 @@ def test_python_workers_whose_daemon_was_killed_still_start_nodes(sc, start):
     for daemon in daemons:
         daemon.kill()
     try:
-        ctx = start(slots="reserve", start_timeout=30)
+        ctx = start(slots="reserve")
         assert sorted(work.on_every_node(ctx, work.hostname)) == lab.HOSTS
         ctx.stop()
     finally:

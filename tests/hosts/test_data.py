@@ -4,9 +4,12 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
+from pathlib import Path
 
+import psutil
 import pytest
 import ray
 from pyspark.sql import SparkSession
@@ -243,8 +246,9 @@ def test_blocks_outlive_spark_workers_a_restart_and_a_scale_in(spark, start):
     ctx = start(drain_timeout=1)
     ds = ctx.from_spark(spark.range(0, 400_000, 1, 8))
     for worker, line in lab.processes().items():
-        if "pyspark.daemon" in line and lab.is_alive(worker) and lab.name_of(worker.parent()) != "java":
-            worker.kill()
+        with suppress(psutil.NoSuchProcess):  # one that Spark does not use again is ending
+            if "pyspark.daemon" in line and lab.name_of(worker.parent()) != "java":
+                worker.kill()
     node = work.members(ctx)[1]
     lab.daemon(node, "raylet").kill()
     work.await_successor(ctx, node)
@@ -286,8 +290,8 @@ def test_another_application_needs_no_slot_and_no_executor_of_the_clusters(spark
 
 def test_a_long_conversion_shows_its_progress_and_an_interrupt_cancels_its_work(sc, spark, start, capfd):
     def interrupt_at_bar(step):
-        shown = []
-        wait_for(lambda: shown.append(capfd.readouterr().err) or step in "".join(shown))
+        # The file of capfd. Its own reading empties that, and loses a line that arrives just then.
+        wait_for(lambda: step.encode() in Path("/proc/self/fd/2").read_bytes())
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     def stall(batches):

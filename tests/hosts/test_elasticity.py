@@ -98,6 +98,7 @@ def test_decommissioning_gets_on_save_and_then_a_hot_switch(start):
     ctx = start(num_ray_nodes=2, ray_node_cpu_cores=1, slots="reserve", on_save=saved.append)
     head, node = work.members(ctx)
     executor = lab.executor(node)
+    lab.disturbed.add(node.host)  # Spark lists the executor for a while after its end
     executor.send_signal(30)  # SIGPWR
     assert work.await_successor(ctx, node).executor == head.executor
     assert [each.nodes[1].state for each in saved] == ["RUNNING"]

@@ -62,7 +62,7 @@ def use_every_way(ctx, folder):
 
 def use_rays_tools(ctx):
     head, worker = work.members(ctx)
-    assert len(state.list_nodes()) == 4  # with the client's
+    assert len(state.list_nodes(timeout=120)) == 4  # with the client's; the call may start the API server
     assert ray.get(work.on(worker, lambda: state.list_logs(node_id=worker.ray_node_id)))
     assert "raylet" in "".join(state.get_log(node_id=head.ray_node_id, filename="raylet.out"))
     assert ray.__version__ in tools.fetch(f"{ctx.status().dashboard_url}api/version", ctx.token)

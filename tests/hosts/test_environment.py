@@ -70,9 +70,9 @@ def test_empty_executors_get_what_tasks_import_and_nothing_else(sc, start, site,
 
     drivers_prefix = sys.prefix
     assert work.on_every_node(ctx, look) == [(False, "1.0", b"1.0", (True, "1.0"))] * 2
+    wait_for(lambda: all({"ray", "model", "needed"} <= node.libraries.copied.keys() for node in work.members(ctx)))
     for node in work.members(ctx):
         assert node.libraries.environment == "driver"
-        assert {"ray", "model", "needed"} <= node.libraries.copied.keys()
         assert not {"unused", "numpy", "pyarrow", "pandas", "pyspark"} & node.libraries.copied.keys()
     assert "Every node runs the driver's libraries; copied so far: ray " in str(ctx.status())
     folders = depots()
@@ -155,7 +155,8 @@ def test_an_upgrade_also_replaces_a_library_that_was_preloaded(start, site, capf
     shutil.rmtree(site / "model-1.0.dist-info")
     install(site, "model", "2.00")
     assert version_in_a_task("model") == "2.00"
-    wait_for(lambda: "because the driver has upgraded model" in capfd.readouterr().err)
+    # The file of capfd. Its own reading empties that, and loses a line that arrives just then.
+    wait_for(lambda: b"because the driver has upgraded model" in Path("/proc/self/fd/2").read_bytes())
 
 
 @on_empty

@@ -22,7 +22,7 @@ def test_the_readmes_example(sc, tmp_path):
     (tmp_path / "example.py").write_text(ON_THE_HOSTS + examples_of(ROOT / "README.md"))
     with Program([sys.executable, "example.py"], environment(sc) | {"HOME": str(tmp_path)}, cwd=tmp_path) as program:
         assert program.wait(500) == 0
-        assert "best accuracy: 0.97" in program.output
+        program.expect("best accuracy: 0.97")
 
 
 @pytest.mark.parametrize(

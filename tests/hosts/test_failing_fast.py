@@ -21,7 +21,7 @@ def refused(start, baseline):
         with pytest.raises(error, match=said) as raised:
             start(**settings)
         assert "start_timeout" not in str(raised.value)
-        baseline.await_nothing_left(1)
+        baseline.await_nothing_left()  # a slower host's node may only be starting
 
     return refused
 

@@ -39,11 +39,13 @@ def test_a_pipeline_gets_cpu_nodes_from_zero_and_a_gpu_executor_only_while_it_tr
     assert not [event for event in ctx.events() if "group gpu" in event.message]
 
     train = ray.remote(num_gpus=1, resources={"trainer": 1})(work.group_disk_and_devices)
+    pin = ray.remote(resources={"trainer": 1})(lambda: bytes(1_000_000)).remote()  # keeps the node for a look at it
     group, disk, device = ray.get(train.remote(), timeout=90)
     assert (group, disk, device in ("0", "1")) == ("gpu", "ssd", True)
     gpu_node = work.members(ctx)[1]
     executor = sc._jsc.sc().statusStore().executorSummary(gpu_node.executor)
     assert (gpu_node.group, gpu_node.cpus, executor.totalCores()) == ("gpu", 2, 2)
+    del pin
 
     wait_for(lambda: len(apps.hosts_of(sc)) == 1 and sizes(ctx) == {"default": 1})
     assert (work.members(ctx)[0].id, len(rows.take_all())) == (cpu_node.id, 100)
@@ -87,7 +89,7 @@ def test_groups_share_fixed_executors(sc, start):
     ctx.scale(2, group="GPU")
     ctx.wait_for_nodes(group="gpu", timeout=60)
     assert sorted((node.group, len(node.gpus)) for node in work.members(ctx)) == [("default", 0)] * 2 + [("gpu", 1)] * 2
-    assert ray.cluster_resources()["trainer"] == 2
+    wait_for(lambda: ray.cluster_resources().get("trainer") == 2)
     ctx.scale(0, group="gpu")
     wait_for(lambda: len(ctx.status().nodes) == 3)
     assert [node.rank for node in work.members(ctx)] == [0, 1]

@@ -34,7 +34,7 @@ def test_a_request_adds_nodes_until_its_job_is_killed(start, autoscaler_v2):
         await_size(ctx, 2)
         job.kill()
     await_size(ctx, 1)
-    assert any("has lapsed" in message for message in work.messages(ctx, "scale"))
+    wait_for(lambda: any("has lapsed" in message for message in work.messages(ctx, "scale")))
     request_resources(num_cpus=2)  # the same again
     await_size(ctx, 2)
 
@@ -43,14 +43,15 @@ def test_a_request_adds_nodes_until_its_job_is_killed(start, autoscaler_v2):
 def test_ray_data_grows_and_shrinks_the_cluster(start):
     ctx = start(num_ray_nodes="1:2", **ELASTIC)
     head = work.members(ctx)[0].ray_node_id
+    first_nodes = {node.ray_node_id for node in ctx.status().nodes}
 
     def note_node(batch):
         time.sleep(0.5)
         return {"node": [ray.get_runtime_context().get_node_id()]}
 
     ds = ray.data.range(200, override_num_blocks=200).map_batches(note_node, batch_size=None)
-    rows = ds.filter(lambda row: row["node"] != head).take(1)
-    assert rows == [{"node": work.members(ctx)[1].ray_node_id}]
+    (row,) = ds.filter(lambda row: row["node"] != head).take(1)
+    assert row["node"] in {node["NodeID"] for node in ray.nodes()} - first_nodes  # it may have left already
     await_size(ctx, 1)
 
 
@@ -90,17 +91,18 @@ def test_only_work_that_can_never_run_is_reported(start, capfd):
     shapes = ["actor needs {CPU: 2}", "actor needs {GPU: 1}", "group needs 3 x {CPU: 1}", "group needs 1 x {CPU: 2}"]
     never.append(nothing.options(label_selector={"zone": "moon"}).remote())
     shapes.append("needs {CPU: 1} where zone is moon")
-    printed = []
+
+    def printed():  # from the files of capfd: its own reading empties them, and loses a line that arrives just then
+        return "".join(Path(f"/proc/self/fd/{number}").read_text(errors="replace") for number in (1, 2))
 
     def all_are_printed():
-        printed.extend(capfd.readouterr())
-        return all(shape in "".join(printed) for shape in shapes)
+        return all(shape in printed() for shape in shapes)
 
-    wait_for(all_are_printed, timeout=10)
+    wait_for(all_are_printed)
     for cores in (3, 4):  # Ray would take the second line for a repeat of the first
         never.append(nothing.options(num_cpus=cores).remote())
         shapes.append(f"actor needs {{CPU: {cores}}}")
-        wait_for(all_are_printed, timeout=10)
+        wait_for(all_are_printed)
     for holder in holders:
         ray.kill(holder)
     ray.get(waiting[1], timeout=60)
@@ -109,4 +111,4 @@ def test_only_work_that_can_never_run_is_reported(start, capfd):
     messages = work.messages(ctx, "infeasible")
     assert len(messages) == len(shapes)
     for message in messages:
-        assert "".join(printed).count(f"zoo_cluster: {message}") == 1
+        assert printed().count(f"zoo_cluster: {message}") == 1

@@ -21,7 +21,7 @@ from zoo_cluster.spark import setup_ray_cluster
 _, client_address = setup_ray_cluster(max_worker_nodes=1, num_cpus_worker_node=1, **{settings})
 ray.init()
 ctx = RayContext.get()
-assert state.list_nodes()
+assert state.list_nodes(timeout=120)  # it waits for the API server to start
 logs = "/api/v0/logs?node_id=" + work.members(ctx)[0].ray_node_id
 for page in ("/", "/nodes?view=summary", logs):
     tools.fetch(ctx.status().dashboard_url.rstrip("/") + page, ctx.token)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -38,7 +39,9 @@ BLOCK = "say('up'); ray.get(ray.remote(lambda: time.sleep(600)).remote())\n"
 
 
 def stubborn(host=None):
-    return [line for line in lab.processes(host).values() if line.endswith(("sleep 9001", "sleep 9002"))]
+    """Only those that have become `sleep`: the lines of `sh`, `setsid` and `env` end in the same words."""
+    sleeps = [line for each, line in lab.processes(host).items() if lab.name_of(each) == "sleep"]
+    return [line for line in sleeps if line.endswith(("sleep 9001", "sleep 9002"))]
 
 
 def with_stubborn_children(ctx):
@@ -82,7 +85,8 @@ with logging.root.handlers[0].lock:
 
 def test_the_users_own_handlers_can_use_ray_and_end_the_cluster_only_with_the_process(sc, baseline):
     handlers = """
-def save(*_): say("saved", ray.get(ray.remote(lambda: 7).remote()))
+# The signal may land inside a print, which cannot be entered again.
+def save(*_): os.write(1, b"SAY saved %d\\n" % ray.get(ray.remote(lambda: 7).remote()))
 signal.signal(signal.SIGHUP, save)
 signal.signal(signal.SIGTERM, lambda *_: save() or sys.exit(42))
 """
@@ -283,9 +287,11 @@ def test_a_sweep_removes_what_is_left_when_all_keepers_are_killed_at_once(start,
     sleep_pids = set(map(lab.pid_on_its_host, sleeps))
     wait_for(lambda: len(sleep_pids.intersection(work.members(ctx)[1].pids)) == 2)
     keepers = [each for each in lab.tree(node) if each not in sleeps]
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for each in keepers:
-            each.send_signal(number)
+    # Children are killed first, because a parent's death can wake them.
+    for number, order in ((signal.SIGSTOP, keepers), (signal.SIGKILL, keepers[::-1])):
+        for each in order:
+            with suppress(psutil.NoSuchProcess):  # a worker of the start's own tasks
+                each.send_signal(number)
     wait_for(lambda: not any(map(lab.is_alive, keepers)))
     assert len(stubborn(node.host)) == 2
     if sweeper == "command":
@@ -356,7 +362,8 @@ for ending in (lambda: sys.exit(0), lambda: os.kill(os.getpid(), signal.SIGTERM)
         ending(); time.sleep(600)
     say("child", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
-    with driver(sc, UP + forks + LIVES) as program:
+    with driver(sc, UP + "say('up')" + forks + LIVES) as program:
+        program.expect("SAY up")
         assert [program.expect("SAY child", 30) for _ in range(3)] == ["0", "-15", "0"]
         program.expect("SAY lives")
         assert program.wait() == 0
