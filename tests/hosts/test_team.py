@@ -418,7 +418,7 @@ def test_spark_submit_runs_it_in_the_foreground_until_sigterm(alone, tmp_path):
         assert "stops by itself" not in submitted.output
 
 
-def test_auto_stop_fires_after_ray_data_and_ray_train(alone, tmp_path):
+def test_auto_stop_fires_after_ray_data_and_ray_train_while_their_client_stays(alone, tmp_path):
     body = """
         import ray.data
         import ray.train.v2.api.data_parallel_trainer as trainers
@@ -430,6 +430,7 @@ def test_auto_stop_fires_after_ray_data_and_ray_train(alone, tmp_path):
         run = RunConfig(**info.storage)
         trainers.DataParallelTrainer(lambda: None, scaling_config=ScalingConfig(num_workers=1), run_config=run).fit()
         say("helpers", len(ray.util.list_named_actors(all_namespaces=True)))
+        input()
     """
     flags = [*start_flags("idle"), "--foreground", "--auto-stop", "15", "--num-ray-nodes", "1", "--storage", tmp_path]
     with client(body) as user:
@@ -438,9 +439,10 @@ def test_auto_stop_fires_after_ray_data_and_ray_train(alone, tmp_path):
             cluster.expect("stops by itself")
             user.go_on()
             assert int(user.expect("SAY helpers")) >= 2
-            assert user.wait(30) == 0
-            assert "idle for auto_stop" in cluster.expect("has stopped", 40)
+            assert "idle for auto_stop" in cluster.expect("has stopped", 60)
             assert cluster.wait(30) == 0
+        user.go_on()
+        assert user.wait(30) == 0
 
 
 def test_a_global_cluster_blocks_until_it_is_interrupted(alone):

@@ -137,13 +137,13 @@ def test_a_bad_hook_or_config_edit_is_an_event_and_a_good_edit_takes_effect(star
 
 @slow
 def test_auto_stop_waits_for_work_that_has_no_worker_yet_and_for_the_last_actor(start, baseline):
-    ctx = start(auto_stop=4)
+    ctx = start(auto_stop=6)
     [node] = work.members(ctx)
-    slow_start = {"py_executable": f"""sh -c 'sleep 7; exec "$0" "$@"' {sys.executable}"""}
+    slow_start = {"py_executable": f"""sh -c 'sleep 9; exec "$0" "$@"' {sys.executable}"""}
     assert ray.get(work.on(node, lambda: 1, runtime_env=slow_start)) == 1
     actor = work.actor_on(node)
     started = ctx.status().uptime
-    wait_for(lambda: ctx.status().uptime > started + 7)
+    wait_for(lambda: ctx.status().uptime > started + 9)
     assert work.count(actor) == 2
     ray.kill(actor)
     wait_for(lambda: ctx.status().state == "STOPPED")

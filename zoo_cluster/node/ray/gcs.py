@@ -49,6 +49,8 @@ _HELPER_NAMESPACES = {
     "llm_batch_telemetry",
     "llm_serve_telemetry",
 }
+# They outlive `fit()`, because Ray Train's handler of SIGINT keeps their handles.
+_TRAINS_HELPER_CLASSES = {"TrainController", "DatasetManager"}
 
 
 @immutable
@@ -198,7 +200,7 @@ class Gcs:
         return list(asyncio.run(read_living_actors()).values())
 
 
-# The detached actors that Ray's libraries leave behind for their own books are not the users' work.
+# The actors that Ray's libraries leave behind for their own books are not the users' work.
 
 
 @dataclass
@@ -212,7 +214,16 @@ class NodeActors:
 
 def is_helper(actor: Any) -> bool:
     """`actor` is a row of the GCS's table."""
-    return bool(actor.is_detached) and actor.ray_namespace in _HELPER_NAMESPACES
+    if actor.is_detached:
+        return actor.ray_namespace in _HELPER_NAMESPACES
+    return actor.class_name in _TRAINS_HELPER_CLASSES and _is_trains_for_a_driver(actor)
+
+
+def _is_trains_for_a_driver(actor: Any) -> bool:
+    """A driver's `fit()` shows as its unfinished task. Of a task's, these actors may be the only sign on their node."""
+    module = actor.function_descriptor.python_function_descriptor.module_name
+    drivers_id = actor.job_id.ljust(len(actor.owner_address.worker_id), b"\xff")
+    return bool(module.startswith("ray.train.") and actor.owner_address.worker_id == drivers_id)
 
 
 def actors_by_node(actors: Iterable[Any]) -> dict[bytes, NodeActors]:
