@@ -180,7 +180,9 @@ class World:
     def run(self, seconds):
         for _ in range(int(seconds * 4)):
             self.now += 0.25
-            self.scaler.run_pass(self.pools, ClusterView(self.nodes, 60, 300, False, self.known_totals), self.now)
+            unplaced = sum(len(pool.actors_in(ActorState.PENDING)) for pool in self.pools)
+            view = ClusterView(self.nodes, 60, 300, False, self.known_totals, unplaced)
+            self.scaler.run_pass(self.pools, view, self.now)
             for pool in self.pools:
                 for actor in pool.actors_in(ActorState.PENDING):
                     self._place(pool, actor)
@@ -196,6 +198,18 @@ class World:
         host = actor.preferred_node or "a"
         pool.actor_placed(actor, ActorAddress(host, host, "ip", 1), self.now)
         pool.actor_loaded(actor, self.now)
+
+
+def test_an_actor_whose_worker_is_slow_to_start_is_not_taken_to_lack_a_cpu():
+    world = World()
+    pool = world.add_pool(2, 2, CPU=2)
+    world.ask(pool)
+    one_of_two_is_unplaced = ClusterView(world.nodes, 60, 300, unplaced_work=1)
+    for now in range(20):
+        world.scaler.run_pass([pool], one_of_two_is_unplaced, now)
+    assert ([actor.reserves_cpu for actor in pool.actors.values()], world.scaler.warnings) == ([True, True], [])
+    world.scaler.run_pass([pool], one_of_two_is_unplaced, 60)
+    assert [actor.reserves_cpu for actor in pool.actors.values()] == [True, False]
 
 
 def test_a_batch_leaves_its_host_only_when_the_actors_there_are_full():

@@ -81,6 +81,7 @@ class Progress:
     is_settled: bool = False  # no node is on its way or in doubt
     settled_version: int = 0  # the last version of the membership that has settled
     has_free_task_slot: bool = False  # False: nodes reserve every slot that Spark has or can get
+    unplaced_work: int = 0  # tasks and actors that wait for resources, and not just for their workers
     last_bootstrap_failure: str = ""
     unreached_hosts: tuple[str, ...] = ()  # those that did not confirm the cluster's end
     groups: dict[str, GroupProgress] = field(default_factory=dict)

@@ -68,6 +68,7 @@ class Queries:
             is_settled=fleet.is_settled(),
             settled_version=fleet.membership.settled_version,
             has_free_task_slot=capacity.has_free_task_slot(fleet),
+            unplaced_work=sum(each.count for each in fleet.gcs.state.demand) if fleet.gcs.state else 0,
             last_bootstrap_failure=fleet.bootstrap_failures.last_cause,
             unreached_hosts=fleet.ending.unreached_hosts,
             groups={name: _progress_of(group, members, healthy) for name, group in fleet.groups.items()},

@@ -26,6 +26,7 @@ LEASES_PER_ACTOR = 2  # one batch is on its way while the actor works on another
 MIN_WINDOW = 2
 START_ATTEMPTS_PER_ACTOR = 3
 PLACEMENT_PATIENCE_S = 3.0  # after this, an actor that Ray has not placed is taken to lack resources
+SLOW_START_S = 30.0  # or after this, if Ray seems to have its resources: an actor may also wait for a placement group
 MIN_IDLE_S = 1.0  # a shorter pause is only the gap between two batches
 
 
@@ -222,6 +223,7 @@ class ClusterView:
     start_timeout_s: float
     may_grow: bool = False  # nodes are on their way, or autoscale can add some
     node_resources: list[Resources] = field(default_factory=list)  # each node's totals; empty if they are unknown
+    unplaced_work: int = 0  # how many tasks and actors wait for resources, in all of Ray
 
 
 class Scaler:
@@ -264,7 +266,7 @@ class Scaler:
         elif unused:
             for rival in unused:
                 _remove_all(rival)
-        elif pool.starving_since is not None:
+        elif pool.starving_since is not None and not _awaits_worker(pool, cluster, now - pool.starving_since):
             self._end_starvation(pool, rivals, cluster, now, now - pool.starving_since)
 
     def _end_starvation(
@@ -362,6 +364,11 @@ def _lacks_resources(pool: Pool, now: float) -> bool:
     if not pool.is_busy or now - pool.last_remedy < PLACEMENT_PATIENCE_S:
         return False
     return any(now - actor.last_active >= PLACEMENT_PATIENCE_S for actor in pool.actors_in(ActorState.PENDING))
+
+
+def _awaits_worker(pool: Pool, cluster: ClusterView, starved_s: float) -> bool:
+    """An actor that has its resources stays PENDING until its worker has started, which imports can delay."""
+    return cluster.unplaced_work < len(pool.actors_in(ActorState.PENDING)) and starved_s < SLOW_START_S
 
 
 def _can_ever_fit(pool: Pool, cluster: ClusterView) -> bool:

@@ -171,7 +171,9 @@ class PoolSupervisor:
         is_steady = progress.is_ready and progress.is_settled and not lacks_nodes
         may_grow = not is_steady or (settings.autoscale and progress.ranked_nodes < progress.max_nodes)
         totals = _node_resources() if is_starving and not may_grow else []
-        self._view = ClusterView(nodes, settings.idle_timeout, settings.start_timeout, may_grow, totals)
+        self._view = ClusterView(
+            nodes, settings.idle_timeout, settings.start_timeout, may_grow, totals, progress.unplaced_work
+        )
         self._viewed_at = time.monotonic()
         self._dispatcher.wants_slots = lacks_nodes and self._nodes_share_slots()
         return self._view
