@@ -173,6 +173,26 @@ class AgentLinks:
         link.call_ids.add(call_id)
         link.connection.send(Call.of(call_id, request))
 
+    def call_each(
+        self,
+        node_ids: list[str],
+        request: Request[Any],
+        timeout_s: float,
+        on_replies: Callable[[dict[str, Reply]], None],
+    ) -> None:
+        """Hands over the replies by node, once every call has ended."""
+        replies: dict[str, Reply] = {}
+
+        def on_reply(node_id: str, reply: Reply) -> None:
+            replies[node_id] = reply
+            if len(replies) == len(node_ids):
+                on_replies(replies)
+
+        if not node_ids:
+            on_replies(replies)
+        for node_id in node_ids:
+            self.call(node_id, request, timeout_s, partial(on_reply, node_id))
+
     def forget(self, node: NodeView) -> None:
         """The core has given the node up. Its link stays until it ends, which the kernel ensures for a dead host."""
         if link := self._links.get(node.id):

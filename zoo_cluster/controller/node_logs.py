@@ -192,17 +192,9 @@ def flush_output(nodes: list[NodeView], agents: AgentLinks, mark: str, respond: 
     Responds with the number of nodes that have, or with None if one cannot. A silent one is left out.
     """
     node_ids = [node.id for node in nodes if node.state in _RUNS_WORKERS]
-    replies: list[Reply] = []
 
-    def respond_when_complete() -> None:
-        if len(replies) == len(node_ids):
-            results = [reply.result for reply in replies if reply.error is None]
-            respond(len(results) if all(results) else None)
+    def on_replies(replies: dict[str, Reply]) -> None:
+        results = [reply.result for reply in replies.values() if reply.error is None]
+        respond(len(results) if all(results) else None)
 
-    def on_reply(reply: Reply) -> None:
-        replies.append(reply)
-        respond_when_complete()
-
-    respond_when_complete()
-    for node_id in node_ids:
-        agents.call(node_id, FlushOutput(mark), FLUSH_TIMEOUT_S, on_reply)
+    agents.call_each(node_ids, FlushOutput(mark), FLUSH_TIMEOUT_S, on_replies)

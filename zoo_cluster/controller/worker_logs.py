@@ -7,7 +7,6 @@ A question goes to the agents as well, because theirs are fresher.
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from ..view.logs import last_lines
 from ..wire.calls import Reply
@@ -22,7 +21,7 @@ from .links import AgentLinks
 MAX_RECORDS = 1000
 MAX_DEATHS = 100  # kept apart, so that busy workers do not crowd them out
 SHOWN_DEATHS = 3
-FIND_TIMEOUT_S = 3.0
+FIND_TIMEOUT_S = 8.0  # longer than an agent waits to learn how a worker ended
 
 
 class WorkerLogCache:
@@ -77,24 +76,17 @@ class WorkerLogCache:
         respond: Callable[[WorkerRecord | ClusterError], None],
     ) -> None:
         question = FindWorker(query)
-        unanswered = {node.id for node in nodes}
 
-        def respond_when_complete() -> None:
-            if not unanswered:
-                try:
-                    respond(query.find_in(self.all()))
-                except ClusterError as error:
-                    respond(error)
+        def on_replies(replies: dict[str, Reply]) -> None:
+            for node in nodes:
+                if replies[node.id].error is None:
+                    self.add(node, replies[node.id].result_of(question))
+            try:
+                respond(query.find_in(self.all()))
+            except ClusterError as error:
+                respond(error)
 
-        def on_reply(node: NodeView, reply: Reply) -> None:
-            if reply.error is None:
-                self.add(node, reply.result_of(question))
-            unanswered.remove(node.id)
-            respond_when_complete()
-
-        respond_when_complete()
-        for node in nodes:
-            agents.call(node.id, question, FIND_TIMEOUT_S, partial(on_reply, node))
+        agents.call_each([node.id for node in nodes], question, FIND_TIMEOUT_S, on_replies)
 
     def store_the_rest(self) -> None:
         for record in self._records.values():

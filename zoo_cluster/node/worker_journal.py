@@ -18,6 +18,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ..wire.workers import CONSTRUCTOR, WorkerQuery, WorkerRecord
@@ -29,7 +30,7 @@ KEPT_TASKS = 32  # a journal has a worker's last so many, and the last of each o
 MAX_NAME_CHARS = 200
 TAIL_BYTES = 8 * 2**10  # of stdout, and of stderr
 MAX_UNSENT_ENDINGS = 200
-VERDICT_TIMEOUT_S = 1.5
+VERDICT_TIMEOUT_S = 6.0  # a busy host takes seconds to end a worker, and to tell the GCS
 VERDICT_POLL_S = 0.02
 _RAYS_MARKS = re.compile(r"(?m)^:(job_id|task_name|actor_name):.*\n")  # for its log monitor
 
@@ -156,7 +157,7 @@ class JournalReader:
             if max_chars <= 0 or not is_news:
                 continue
             self._sent[path] = time.monotonic(), sizes
-            records.append(_record(facts))
+            records.append(_with_output(_record(facts), facts))
             max_chars -= len(repr(records[-1]))
             if "died" in facts:
                 _remove(path)
@@ -168,7 +169,7 @@ class JournalReader:
         records = []
         for facts in sorted(journals.values(), key=_importance, reverse=True):
             if max_chars > 0:
-                records.append(_record(facts, otherwise="ended with its node"))
+                records.append(_with_output(_record(facts, otherwise="ended with its node"), facts))
                 max_chars -= len(repr(records[-1]))
         for path in journals:
             _remove(path)
@@ -178,11 +179,11 @@ class JournalReader:
         """Returns the best match, if any. A caller may have its error before the journal says how the worker ended."""
         deadline = time.monotonic() + VERDICT_TIMEOUT_S
         while True:
-            journals = [facts for _, facts in self._read_all()]
-            best = query.best(map(_record, journals))
+            journals = {facts["id"]: facts for _, facts in self._read_all()}
+            best = query.best(map(_record, journals.values()))
             is_ending = query.has_ended and best and not best.ending  # Ray tells the caller before it exits
-            if not (is_ending or any(map(awaits_verdict, journals))) or time.monotonic() > deadline:
-                return [best] if best else []
+            if not (is_ending or any(map(awaits_verdict, journals.values()))) or time.monotonic() > deadline:
+                return [_with_output(best, journals[best.id])] if best else []
             time.sleep(VERDICT_POLL_S)
 
     def _read_all(self) -> Iterator[tuple[str, Facts]]:
@@ -200,7 +201,6 @@ def _importance(facts: Facts) -> tuple[bool, float]:
 
 
 def _record(facts: Facts, otherwise: str | None = None) -> WorkerRecord:
-    stdout, stderr = map(_tail_of, facts["outputs"])
     return WorkerRecord(
         id=facts["id"],
         pid=facts["process"][0],
@@ -212,9 +212,12 @@ def _record(facts: Facts, otherwise: str | None = None) -> WorkerRecord:
         actor_name=facts.get("actor_name"),
         ending=_ending(facts) or otherwise,
         died=facts.get("died", False),
-        stdout=stdout,
-        stderr=stderr,
     )
+
+
+def _with_output(record: WorkerRecord, facts: Facts) -> WorkerRecord:
+    stdout, stderr = map(_tail_of, facts["outputs"])
+    return replace(record, stdout=stdout, stderr=stderr)
 
 
 def _ending(facts: Facts) -> str | None:

@@ -15,7 +15,7 @@ from .. import worker_journal
 from . import patches
 
 POLL_INTERVAL_S = 0.1
-GCS_LEARNS_WITHIN_S = 1.0
+GCS_LEARNS_WITHIN_S = 4.0
 MAX_REASON_CHARS = 300
 _INTENDED = ("INTENDED_SYSTEM_EXIT", "INTENDED_USER_EXIT")
 _OWN_EXIT = re.compile(r"Worker exits with an exit code \d+")  # as by sys.exit
