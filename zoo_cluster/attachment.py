@@ -38,7 +38,7 @@ from .wire.specs import ClusterSpec, NodeSpec
 
 ATTACH_TIMEOUT_S = 120.0
 LEAVE_RAY_TIMEOUT_S = 10.0
-NODE_END_TIMEOUT_S = 5.0
+NODE_END_TIMEOUT_S = 15.0
 DETACHED = "This process has detached from the cluster. Call attach() again."
 _lock = threading.RLock()
 

@@ -112,7 +112,11 @@ def setup_ray_cluster(
     else:
         cluster = _start_what_fits(sc, arguments, allocation, init_arguments)
     _active[:] = [cluster]
-    return _hand_over(cluster)
+    try:
+        return _hand_over(cluster)
+    except BaseException:  # as an interrupt, while the client server starts
+        shutdown_ray_cluster()
+        raise
 
 
 def setup_global_ray_cluster(*, is_blocking: bool = True, **kwargs: Any) -> tuple[str, str] | None:
