@@ -18,7 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..wire.messages.client import Copying
-from ..wire.messages.environment import Holder, Progress, Spoiled, Turn
+from ..wire.messages.environment import Holder, Received, Spoiled, Turn
 from ..wire.stream import Done, Patience, Stream
 
 UPLOADS_AT_ONCE = 2
@@ -76,7 +76,7 @@ class Tracker:
         try:
             stream.wait_with(_FETCHER_PATIENCE)
             stream.send(Turn(size, holder))
-            while isinstance(outcome := stream.receive(Progress | Done | Spoiled), Progress):
+            while isinstance(outcome := stream.receive(Received | Done | Spoiled), Received):
                 with self._changed:
                     copy.done = outcome.size
                     self._show()

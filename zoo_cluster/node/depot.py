@@ -24,7 +24,7 @@ from ..wire import codec, network
 from ..wire.codec import Message
 from ..wire.errors import SupplyError
 from ..wire.immutable import immutable
-from ..wire.messages.environment import GetParcel, Holder, Progress, Spoiled, Turn, Want
+from ..wire.messages.environment import GetParcel, Holder, Received, Spoiled, Turn, Want
 from ..wire.messages.storage import Endpoint
 from ..wire.specs import ClusterSpec, NodeSpec
 from ..wire.stream import Done, Patience, Stream, StreamServer
@@ -222,6 +222,6 @@ def _reporter(tracker: Stream) -> Callable[[int], None]:
         if time.monotonic() - reported_at > PROGRESS_INTERVAL_S:
             reported_at = time.monotonic()
             with suppress(OSError):
-                tracker.send(Progress(size))
+                tracker.send(Received(size))
 
     return report

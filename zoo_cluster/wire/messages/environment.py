@@ -4,7 +4,7 @@ A stream carries one request, and any step may fail.
 
 - `GetPlan` is answered by a `Plan`, or by `Done` if the node has that one.
 - `GetProgram` is answered by `OwnModules`, and a `Find` by `Found`, or by `Done` if there is no such thing.
-- `Want` is answered by a `Turn`, perhaps much later. The node then sends `Progress`, and at last `Done` or `Spoiled`.
+- `Want` is answered by a `Turn`, perhaps much later. The node then sends `Received`, and at last `Done` or `Spoiled`.
 - `GetParcel`, which any holder answers too, gets payloads and then a `Digest`: see `node/parcels.py`.
 - `Keep` gets `Done` when the cluster ends. The caller says `Done`, and closes the stream once its copies are gone.
 
@@ -44,7 +44,7 @@ class Turn(Message):
 
 
 @immutable
-class Progress(Message):
+class Received(Message):
     size: int  # so far
 
 
