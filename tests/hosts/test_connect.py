@@ -69,6 +69,30 @@ class TestOnOneServer:
             assert program.expect("SAY back") == "True"
             assert baseline.left(but=[lab.process("driver", program.pid)]) == []
 
+    def test_a_long_conversion_shows_its_progress_and_an_interrupt_frees_its_slots(self):
+        script = """
+        import contextlib, io, signal, threading
+
+        def stall(batches):
+            time.sleep(600)
+            yield from batches
+
+        def interrupt_at_bar():
+            wait_for(lambda: "0 of 4 tasks to hand a DataFrame to Ray" in stderr.getvalue(), 120)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with RayContext(spark) as ctx, contextlib.redirect_stderr(io.StringIO()) as stderr:
+            threading.Thread(target=interrupt_at_bar).start()
+            try:
+                ctx.from_spark(spark.range(4, numPartitions=4).mapInArrow(stall, "id long"))
+            except KeyboardInterrupt:
+                say("rows", ctx.from_spark(spark.range(5)).count())  # the stalled tasks had every slot
+        """
+        with connect.client(script) as program:
+            assert program.expect("SAY rows", 240) == "5"
+            assert program.wait() == 0
+
     def test_nodes_keep_the_sessions_files_when_the_executors_delete_its_folder(self, tmp_path):
         (tmp_path / "table.txt").write_text("rows")
         (tmp_path / "shipped.py").write_text("ANSWER = 42")
@@ -189,7 +213,7 @@ def test_with_dynamic_allocation_a_gpu_group_comes_from_zero_and_an_expired_sess
         spark__executor__cores=1,
         spark__dynamicAllocation__enabled="true",
         spark__dynamicAllocation__shuffleTracking__enabled="true",
-        spark__connect__session__manager__defaultSessionTimeout="10s",
+        spark__connect__session__manager__defaultSessionTimeout="20s",
         spark__connect__session__manager__maintenanceInterval="1s",
     )
     groups = {"gpu": {"num_ray_nodes": "0:1", "ray_node_cpu_cores": 2, "ray_node_gpus": 1}}
