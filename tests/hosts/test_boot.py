@@ -4,13 +4,12 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
 import ray
 from py4j.protocol import Py4JJavaError
-from support import BARE_PYTHON, ROOT, apps, lab, wait_for, work
+from support import BARE_PYTHON, ROOT, apps, lab, printed, wait_for, work
 
 from zoo_cluster import RayContext, membership
 
@@ -127,8 +126,7 @@ def test_a_wait_for_busy_slots_says_so_and_goes_on(sc, capfd):
     starter = threading.Thread(target=ctx.init)
     starter.start()
     try:
-        # The file of capfd. Its own reading empties that, and loses a line that arrives just then.
-        wait_for(lambda: b"waiting for free task slots" in Path("/proc/self/fd/2").read_bytes())
+        wait_for(lambda: "waiting for free task slots" in printed())
     finally:
         sc._jsc.sc().cancelJob(busy[0])
         hog.join()

@@ -7,13 +7,12 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
-from pathlib import Path
 
 import psutil
 import pytest
 import ray
 from pyspark.sql import SparkSession
-from support import lab, wait_for, work
+from support import lab, printed, wait_for, work
 
 from zoo_cluster import ClusterError, ConfigError
 from zoo_cluster.data.frames import transfer
@@ -290,8 +289,7 @@ def test_another_application_needs_no_slot_and_no_executor_of_the_clusters(spark
 
 def test_a_long_conversion_shows_its_progress_and_an_interrupt_cancels_its_work(sc, spark, start, capfd):
     def interrupt_at_bar(step):
-        # The file of capfd. Its own reading empties that, and loses a line that arrives just then.
-        wait_for(lambda: step.encode() in Path("/proc/self/fd/2").read_bytes())
+        wait_for(lambda: step in printed())
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     def stall(batches):

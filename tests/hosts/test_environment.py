@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import ray
 from pyspark.sql import SparkSession
-from support import lab, wait_for, work
+from support import lab, printed, wait_for, work
 from support.drivers import driver
 from support.libraries import install, wheel
 
@@ -155,8 +155,7 @@ def test_an_upgrade_also_replaces_a_library_that_was_preloaded(start, site, capf
     shutil.rmtree(site / "model-1.0.dist-info")
     install(site, "model", "2.00")
     assert version_in_a_task("model") == "2.00"
-    # The file of capfd. Its own reading empties that, and loses a line that arrives just then.
-    wait_for(lambda: b"because the driver has upgraded model" in Path("/proc/self/fd/2").read_bytes())
+    wait_for(lambda: "because the driver has upgraded model" in printed())
 
 
 @on_empty

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import ray
 from ray.autoscaler.sdk import request_resources
-from support import wait_for, work
+from support import printed, wait_for, work
 
 pytestmark = [pytest.mark.slow, pytest.mark.spark(python="full")]
 ELASTIC = {"ray_node_cpu_cores": 1, "autoscale": True, "idle_timeout": 1}
@@ -91,9 +91,6 @@ def test_only_work_that_can_never_run_is_reported(start, capfd):
     shapes = ["actor needs {CPU: 2}", "actor needs {GPU: 1}", "group needs 3 x {CPU: 1}", "group needs 1 x {CPU: 2}"]
     never.append(nothing.options(label_selector={"zone": "moon"}).remote())
     shapes.append("needs {CPU: 1} where zone is moon")
-
-    def printed():  # from the files of capfd: its own reading empties them, and loses a line that arrives just then
-        return "".join(Path(f"/proc/self/fd/{number}").read_text(errors="replace") for number in (1, 2))
 
     def all_are_printed():
         return all(shape in printed() for shape in shapes)

@@ -15,7 +15,7 @@ import requests
 from ray.job_submission import JobSubmissionClient
 from ray.util import state
 from ray.util.state.exception import RayStateApiException
-from support import lab, tools, wait_for, work
+from support import lab, printed, tools, wait_for, work
 
 pytestmark = [pytest.mark.slow, pytest.mark.corner]
 EVERY_HOST = ["driver", *lab.HOSTS]
@@ -124,7 +124,7 @@ def test_a_head_on_the_driver_serves_plain_executors_and_its_api_server_comes_ba
     assert len(state.list_nodes()) == 3
     with pytest.raises(RayStateApiException):
         list(state.get_log(node_id=work.members(ctx)[0].ray_node_id, filename="raylet.out"))
-    wait_for(lambda: re.search(r"dashboard agent cannot start.*pip install", "".join(capfd.readouterr())))
+    wait_for(lambda: re.search(r"dashboard agent cannot start.*pip install", printed()))
 
     modules = tools.api_server_modules()
     os.kill(os.getpgid(modules[0].pid), signal.SIGKILL)

@@ -12,7 +12,7 @@ from ray.autoscaler.sdk import request_resources
 from ray.util import state
 from ray.util.placement_group import placement_group, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-from support import lab, tools, wait_for, work
+from support import lab, printed, tools, wait_for, work
 from support.drivers import Program
 
 import zoo_cluster
@@ -79,12 +79,10 @@ def survive(ctx, victim, number, node):
     wait_for(lambda: returns(ctx) > earlier_returns and ctx.status().state == "RUNNING")
 
 
-def await_output(capfd, node):
+def await_output(node):
     mark = uuid.uuid4().hex
     ray.get(work.on(node, lambda: print(mark)))
-    seen = []
-    wait_for(lambda: seen.append(capfd.readouterr().out) or mark in "".join(seen), 20)
-    print(*seen, sep="")
+    wait_for(lambda: mark in printed(), 20)
 
 
 @pytest.mark.corner
@@ -102,7 +100,7 @@ def test_a_job_outlives_a_killed_gcs_a_frozen_one_and_the_heads_raylet(start, ca
     for number in (signal.SIGKILL, signal.SIGSTOP):
         survive(ctx, lab.daemon(head, "gcs_server"), number, worker)
         job.check()
-        await_output(capfd, worker)
+        await_output(worker)
         wait_for(lambda: gcs.read_state().requested == requested, 20)
     assert work.count(on_head) == 2
     assert ray_node_ids(ctx) == raylets
@@ -111,7 +109,7 @@ def test_a_job_outlives_a_killed_gcs_a_frozen_one_and_the_heads_raylet(start, ca
 
     survive(ctx, lab.daemon(head, "raylet"), signal.SIGKILL, worker)
     job.check()
-    await_output(capfd, work.members(ctx)[0])
+    await_output(work.members(ctx)[0])
     assert ray_node_ids(ctx)[1:] == raylets[1:]
     assert {each["NodeID"] for each in ray.nodes() if each["Alive"]} == set(ray_node_ids(ctx))
     assert ray.cluster_resources()["node:__internal_head__"] == 1

@@ -5,11 +5,10 @@ import json
 import os
 import re
 import urllib.request
-from pathlib import Path
 
 import pytest
 import ray
-from support import lab, wait_for, work
+from support import lab, printed, wait_for, work
 
 pytestmark = [pytest.mark.slow, pytest.mark.corner]
 
@@ -47,8 +46,7 @@ def test_runtime_env_logs_and_recovery_work_on_each_way_to_start(sc, tmp_path, c
         assert any("log_monitor" in text for text in work.messages(ctx, "warning")) == (way == "unknown ray")
         work.on_every_node(ctx, work.leave_stubborn_children)
         ray.get(work.on(node := work.members(ctx)[1], lambda: print("streamed")))
-        # The file of capfd. Its own reading empties that, and loses a line that arrives just then.
-        wait_for(lambda: "streamed" in Path("/proc/self/fd/1").read_text())
+        wait_for(lambda: "streamed" in printed())
         lab.daemon(node, "raylet").kill()
         work.await_successor(ctx, node)
         assert len(work.on_every_node(ctx, work.hostname)) == 2

@@ -2,11 +2,10 @@
 
 import sys
 import uuid
-from pathlib import Path
 
 import pytest
 import ray
-from support import wait_for, work
+from support import printed, wait_for, work
 
 from zoo_cluster.driver.ray import readiness
 
@@ -235,9 +234,6 @@ def test_a_failed_preload_is_printed_once_for_all_nodes(start, capfd):
     ctx = start(num_ray_nodes=2, preload=["no_such_module"])
     wait_for(lambda: len(work.messages(ctx, "warning")) == 2)
     ray.remote(resources={"absent": 1})(lambda: None).remote()  # its line comes later, by the same way
-
-    def printed():  # from the files of capfd: its own reading empties them, and loses a line that arrives just then
-        return "".join(Path(f"/proc/self/fd/{descriptor}").read_text() for descriptor in (1, 2))
 
     wait_for(lambda: "absent" in printed())
     assert printed().count("zoo_cluster: workers start without preload: importing no_such_module") == 1

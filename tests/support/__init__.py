@@ -22,6 +22,11 @@ def wait_for(condition, timeout=60):
     return result
 
 
+def printed():
+    """Returns what `capfd` holds. Polling its `readouterr()` would lose a line that is written meanwhile."""
+    return "".join(Path(f"/proc/self/fd/{descriptor}").read_text(errors="replace") for descriptor in (1, 2))
+
+
 def examples_of(page):
     """Returns the Python blocks of a page of the manual, as one program."""
     return "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
