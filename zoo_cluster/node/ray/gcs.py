@@ -49,8 +49,6 @@ _HELPER_NAMESPACES = {
     "llm_batch_telemetry",
     "llm_serve_telemetry",
 }
-# They outlive `fit()`, because Ray Train's handler of SIGINT keeps their handles.
-_TRAINS_HELPER_CLASSES = {"TrainController", "DatasetManager"}
 
 
 @immutable
@@ -216,14 +214,18 @@ def is_helper(actor: Any) -> bool:
     """`actor` is a row of the GCS's table."""
     if actor.is_detached:
         return actor.ray_namespace in _HELPER_NAMESPACES
-    return actor.class_name in _TRAINS_HELPER_CLASSES and _is_trains_for_a_driver(actor)
+    if not actor.function_descriptor.python_function_descriptor.module_name.startswith("ray.train."):
+        return False
+    # These two outlive `fit()`, because Ray Train's handler of SIGINT keeps the controller's handle.
+    if actor.class_name == "TrainController":
+        return _is_owned_by_a_driver(actor)  # of a task's `fit()` it may be the only sign on its node
+    return bool(actor.class_name == "DatasetManager")  # it is on its controller's node
 
 
-def _is_trains_for_a_driver(actor: Any) -> bool:
-    """A driver's `fit()` shows as its unfinished task. Of a task's, these actors may be the only sign on their node."""
-    module = actor.function_descriptor.python_function_descriptor.module_name
-    drivers_id = actor.job_id.ljust(len(actor.owner_address.worker_id), b"\xff")
-    return bool(module.startswith("ray.train.") and actor.owner_address.worker_id == drivers_id)
+def _is_owned_by_a_driver(actor: Any) -> bool:
+    """A driver's worker id is its job's id, padded."""
+    owner_id = actor.owner_address.worker_id
+    return bool(owner_id == actor.job_id.ljust(len(owner_id), b"\xff"))
 
 
 def actors_by_node(actors: Iterable[Any]) -> dict[bytes, NodeActors]:
