@@ -25,7 +25,7 @@ from .ray.session_gates import Reason, SessionGates
 from .spark import udfs
 
 EXPLANATION_LIFE_S = 120.0
-MAX_FLUSH_S = 0.5
+MAX_FLUSH_S = 1.25
 UNFLUSHED_PRINTS_S = 0.25  # for nodes that `ray start` has started
 
 
