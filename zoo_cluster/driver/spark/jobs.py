@@ -20,6 +20,7 @@ from . import scala
 from .executors import ExecutorList
 
 POLL_INTERVAL_S = 0.02
+CLEAN_UP_ATTEMPTS = 3
 PROGRESS_INTERVAL_S = 0.5
 LISTENER_TIMEOUT_MS = 2000
 MAX_LISTED_TASKS = 1000
@@ -80,7 +81,10 @@ def described(context: Any, description: str) -> Iterator[None]:
 
 @contextmanager
 def watched(app: JvmApp, description: str) -> Iterator[None]:
-    """PySpark's own handler of SIGINT cancels jobs, but a notebook's kernel replaces that."""
+    """PySpark's own handler of SIGINT cancels jobs, but a notebook's kernel replaces that.
+
+    A moment after an interrupt, Py4J closes all of its connections. That fails whichever call is then under way.
+    """
     tag = f"zoo_cluster-{uuid.uuid4()}"
     is_over = threading.Event()
 
@@ -94,6 +98,7 @@ def watched(app: JvmApp, description: str) -> Iterator[None]:
                 raise InterruptedError
 
     was_cut_short = True
+    callers_error = sys.exc_info()[1]
     watcher = threading.Thread(target=show_progress, name="zoo_cluster-progress", daemon=True)
     app.context.addJobTag(tag)
     try:
@@ -101,13 +106,29 @@ def watched(app: JvmApp, description: str) -> Iterator[None]:
         with described(app.context, description):
             yield
         was_cut_short = False
+    except Exception as error:
+        if interrupt := _interrupt_behind(error, callers_error):
+            raise interrupt from None
+        raise
     finally:
         is_over.set()
-        with suppress(Exception):
-            app.context.removeJobTag(tag)
-            if was_cut_short:
-                app.context.cancelJobsWithTag(tag)
+        for _ in range(CLEAN_UP_ATTEMPTS):
+            with suppress(Exception):
+                if was_cut_short:
+                    app.context.cancelJobsWithTag(tag)
+                app.context.removeJobTag(tag)
+                break
+        if watcher.is_alive():
             watcher.join()
+
+
+def _interrupt_behind(error: BaseException | None, callers_error: BaseException | None) -> KeyboardInterrupt | None:
+    """Returns the interrupt during whose handling this was raised, unless the caller was handling it already."""
+    while error is not None and error is not callers_error:
+        if isinstance(error, KeyboardInterrupt):
+            return error
+        error = error.__context__
+    return None
 
 
 def _has_sparks_own_bar(app: JvmApp) -> bool:
