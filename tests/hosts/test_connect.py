@@ -71,7 +71,7 @@ class TestOnOneServer:
 
     def test_a_long_conversion_shows_its_progress_and_an_interrupt_frees_its_slots(self):
         script = """
-        import contextlib, io, signal, threading
+        import contextlib, io, signal, sys, threading
 
         def stall(batches):
             time.sleep(600)
@@ -79,7 +79,10 @@ class TestOnOneServer:
 
         def interrupt_at_bar():
             wait_for(lambda: "0 of 4 tasks to hand a DataFrame to Ray" in stderr.getvalue(), 120)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            main = threading.main_thread().ident
+            # An interrupt in the moment when gRPC asks for the next answer leaves its channel locked.
+            wait_for(lambda: sys._current_frames()[main].f_back.f_code.co_name == "_wait_once")
+            signal.pthread_kill(main, signal.SIGINT)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with RayContext(spark) as ctx, contextlib.redirect_stderr(io.StringIO()) as stderr:
