@@ -41,9 +41,7 @@ class Simulated:
         self.crowd_thread = threading.Thread(target=self.crowd.run, daemon=True)
         self.crowd_thread.start()
         self.handle = start_controller(spec, listener, CrowdLauncher(3, self.tell_crowd), log_folder, **settings)
-        (self.process,) = [
-            each for each in psutil.Process().children() if "zoo_cluster-controller abc" in each.cmdline()
-        ]
+        self.process = psutil.Process(self.handle._process.pid)
         self.expected_errors = 0
 
     def tell_crowd(self, method, argument):
