@@ -5,7 +5,6 @@ import threading
 import time
 from contextlib import suppress
 
-import psutil
 import pytest
 import ray
 from py4j.protocol import Py4JJavaError
@@ -156,10 +155,7 @@ def test_speculative_and_retried_tasks_add_no_node(sc, start):
 
     wait_for(lambda: attempts() >= 4)
     seen = attempts()
-    for holder, line in lab.processes().items():
-        with suppress(psutil.NoSuchProcess):  # a speculative attempt may end by itself
-            if "pyspark.daemon" in line and lab.name_of(holder.parent()) != "java":
-                holder.kill()
+    lab.kill_spark_workers()
     wait_for(lambda: attempts() > seen)
     assert [node.id for node in ctx.status().nodes] == before
     assert len(ray.nodes()) == 3

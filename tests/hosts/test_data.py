@@ -4,11 +4,9 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 
-import psutil
 import pytest
 import ray
 from pyspark.sql import SparkSession
@@ -244,10 +242,7 @@ def test_a_retried_task_adds_no_rows_and_more_than_the_store_spills(spark, start
 def test_blocks_outlive_spark_workers_a_restart_and_a_scale_in(spark, start):
     ctx = start(drain_timeout=1)
     ds = ctx.from_spark(spark.range(0, 400_000, 1, 8))
-    for worker, line in lab.processes().items():
-        with suppress(psutil.NoSuchProcess):  # one that Spark does not use again is ending
-            if "pyspark.daemon" in line and lab.name_of(worker.parent()) != "java":
-                worker.kill()
+    lab.kill_spark_workers()
     node = work.members(ctx)[1]
     lab.daemon(node, "raylet").kill()
     work.await_successor(ctx, node)

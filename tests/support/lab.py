@@ -92,6 +92,14 @@ def executor(node):
     return next(each for each, line in processes(node.host).items() if f"--executor-id {node.executor} " in line)
 
 
+def kill_spark_workers():
+    """Spark's Python workers, but not the daemons that fork them."""
+    for worker, line in processes().items():
+        with suppress(psutil.NoSuchProcess):  # one that Spark does not use again may be ending
+            if "pyspark.daemon" in line and name_of(worker.parent()) != "java":
+                worker.kill()
+
+
 def folders(hosts=None):
     found = []
     for host in hosts or ["driver", *HOSTS]:
