@@ -69,30 +69,40 @@ class TestOnOneServer:
             assert program.expect("SAY back") == "True"
             assert baseline.left(but=[lab.process("driver", program.pid)]) == []
 
-    def test_a_long_conversion_shows_its_progress_and_an_interrupt_frees_its_slots(self):
+    def test_a_long_conversion_shows_its_progress_and_an_interrupt_or_a_tag_frees_its_slots(self):
         script = """
-        import contextlib, io, signal, sys, threading
+        import contextlib, io, signal, threading
+        from pyspark.errors import PySparkException
 
         def stall(batches):
             time.sleep(600)
             yield from batches
 
-        def interrupt_at_bar():
-            wait_for(lambda: "0 of 4 tasks to hand a DataFrame to Ray" in stderr.getvalue(), 120)
-            main = threading.main_thread().ident
-            # An interrupt in the moment when gRPC asks for the next answer leaves its channel locked.
-            wait_for(lambda: sys._current_frames()[main].f_back.f_code.co_name == "_wait_once")
-            signal.pthread_kill(main, signal.SIGINT)
+        def convert_until(cancel):
+            def cancel_at_bar():
+                wait_for(lambda: "0 of 4 tasks to hand a DataFrame to Ray" in stderr.getvalue(), 120)
+                cancel()
+
+            with contextlib.redirect_stderr(io.StringIO()) as stderr:
+                threading.Thread(target=cancel_at_bar).start()
+                ctx.from_spark(spark.range(4, numPartitions=4).mapInArrow(stall, "id long"))
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        with RayContext(spark) as ctx, contextlib.redirect_stderr(io.StringIO()) as stderr:
-            threading.Thread(target=interrupt_at_bar).start()
+        spark.addTag("mine")
+        with RayContext(spark) as ctx:
             try:
-                ctx.from_spark(spark.range(4, numPartitions=4).mapInArrow(stall, "id long"))
+                convert_until(lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
             except KeyboardInterrupt:
-                say("rows", ctx.from_spark(spark.range(5)).count())  # the stalled tasks had every slot
+                say("tags", spark.getTags())
+            try:
+                convert_until(lambda: spark.interruptTag("mine"))
+            except PySparkException as error:
+                say("cancelled", "OPERATION_CANCELED" in str(error))
+            say("rows", ctx.from_spark(spark.range(5)).count())  # the stalled tasks had every slot
         """
         with connect.client(script) as program:
+            assert program.expect("SAY tags", 240) == "{'mine'}"
+            assert program.expect("SAY cancelled", 240) == "True"
             assert program.expect("SAY rows", 240) == "5"
             assert program.wait() == 0
 

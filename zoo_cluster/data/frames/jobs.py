@@ -12,6 +12,7 @@ import itertools
 import json
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -175,11 +176,10 @@ class FrameBuilder:
         with_nodes = {store.executor for store in sources.values() if store.executor}
         copies.await_peers(self._app, with_nodes if self._holds_nodes else None)
         have_arrow = self._holds_nodes and all(block.arrow_is_executors for block in staged.values())
+        arrow_schema = schemas.arrow_schema(schema)
+        hold = partial(spark_arrow.held_frame, self._app, self._session, items, read, schema, arrow_schema, have_arrow)
         try:
-            with self._app.watched("take a Dataset from Ray"):
-                frame, is_safe = spark_arrow.held_frame(
-                    self._app, self._session, items, read, schema, schemas.arrow_schema(schema), have_arrow
-                )
+            frame, is_safe = self._app.run_watched("take a Dataset from Ray", hold)
         except Exception:
             self._sources(staged)
             raise

@@ -12,6 +12,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from ...driver.ray import readiness
@@ -84,8 +85,8 @@ class DataTransfer:
                 self._has_announced = True
                 readiness.announce_imports([store.ray_node_id for store in held if store.ray_node_id])
             try:
-                with app.watched("hand a DataFrame to Ray"):
-                    written = jobs.write_blocks(app, df, prefix, held, self._stores, dense_columns)
+                write = partial(jobs.write_blocks, app, df, prefix, held, self._stores, dense_columns)
+                written = app.run_watched("hand a DataFrame to Ray", write)
                 if not written:
                     return jobs.empty_dataset(df, dense_columns)
                 return jobs.dataset_of(written, prefix, self._stores, self._keeper, dense_columns)

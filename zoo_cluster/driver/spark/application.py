@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ...node import bundle
 from ...wire import codec
@@ -20,6 +20,7 @@ from . import conf as spark_conf
 from .udfs import CallOnLoad
 
 DEFAULT_EXECUTOR_INSTANCES = 2  # Spark's, on YARN and Kubernetes
+Result = TypeVar("Result")
 
 
 @immutable
@@ -105,9 +106,9 @@ class Application(ABC):
         """Returns a URI for checkpoints, if a folder of the driver's would not last."""
         return None
 
-    def watched(self, description: str) -> AbstractContextManager[None]:
-        """Shows the progress of the jobs that this thread starts, and cancels them if the block is interrupted."""
-        return nullcontext()
+    @abstractmethod
+    def run_watched(self, description: str, call: Callable[[], Result]) -> Result:
+        """Shows the progress of the jobs that `call` starts, and cancels them at an interrupt."""
 
     def supply_tasks_from(self, cluster: ClusterSpec) -> None:
         """Has `with_arrow` take its libraries from this cluster's driver."""

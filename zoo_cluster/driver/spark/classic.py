@@ -6,7 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from ...wire.errors import StartupError
 from ...wire.messages.owner import DriverHadoop
 from . import conf as spark_conf
 from . import jobs
-from .application import Application, ExecutorCounts, ExecutorResults
+from .application import Application, ExecutorCounts, ExecutorResults, Result
 from .executors import ExecutorList, count_on_standalone
 
 TRIAL_S = 60.0
@@ -118,8 +118,10 @@ class SparkApp(Application):
         home = str(default.getHomeDirectory().toString())
         return None if home.startswith("file:") else f"{home}/ray_results"
 
-    def watched(self, description: str) -> AbstractContextManager[None]:
-        return jobs.watched(self, description)
+    def run_watched(self, description: str, call: Callable[[], Result]) -> Result:
+        """Calls on this thread, whose twin in the JVM has the user's properties and the jars of `ADD JAR`."""
+        with jobs.watched(self, description):
+            return call()
 
     def count_active_jobs(self) -> int:
         return len(self.scala.statusTracker().getActiveJobIds())

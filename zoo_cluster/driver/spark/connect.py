@@ -12,24 +12,25 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from ...node import bundle, versions
 from ...view.progress import TaskBar
 from ...wire import network
 from ...wire.allocation import Allocation, Executor
 from ...wire.errors import StartupError
-from .application import Application, ExecutorCounts, ExecutorResults
+from .application import Application, ExecutorCounts, ExecutorResults, Result
 from .jobs import explain
 
 OLDEST_SPARK = (4, 0)
 FIRST_ANSWER_TIMEOUT_S = 60.0
 SURVEY_SETTLE_S = 5.0  # how long to look for the executors that have the cores which Spark says it has
 PROBE_TIMEOUT_S = 1.0
+CANCEL_INTERVAL_S = 0.5
 MAX_TASKS = 2**16
 _CANCELLED = "OPERATION_CANCELED"
 _checkpoints: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -69,27 +70,37 @@ class ConnectApp(Application):
         results, error = on_executors(self, work, lambda: time.monotonic() > deadline)
         return ExecutorResults(results, [], error)
 
-    @contextmanager
-    def watched(self, description: str) -> Iterator[None]:
+    def run_watched(self, description: str, call: Callable[[], Result]) -> Result:
+        """Calls on another thread, because an interrupt inside gRPC can lock the session's channel for good."""
         session = self.context
-        tag = f"zoo_cluster-{uuid.uuid4()}"
-        own_thread = threading.current_thread()
+        own_tag = f"zoo_cluster-{uuid.uuid4()}"
+        tags = {own_tag, *session.getTags()}  # each thread has its own
 
-        def on_progress(stages: Any, **_: object) -> None:
-            if stages and threading.current_thread() is own_thread:  # it hears all queries of the session
+        def show_progress(stages: Any, **_: object) -> None:
+            if stages and own_tag in session.getTags():  # it hears all queries of the session, each on its thread
                 bar.update(sum(each.num_completed_tasks for each in stages), sum(each.num_tasks for each in stages))
 
-        with TaskBar(description) as bar:
-            session.addTag(tag)
-            session.registerProgressHandler(on_progress)
+        def call_with_tags() -> Result:
+            _activate(session)
+            for tag in tags:
+                session.addTag(tag)
+            session.registerProgressHandler(show_progress)
             try:
-                yield
-            except KeyboardInterrupt:
-                session.interruptTag(tag)
-                raise
+                return call()
             finally:
-                session.removeProgressHandler(on_progress)
-                session.removeTag(tag)
+                session.removeProgressHandler(show_progress)
+
+        with TaskBar(description) as bar:
+            query = BackgroundCall(call_with_tags)
+            try:
+                query.is_done(wait_s=None)
+            finally:
+                while not query.is_done():  # a cancel does nothing to a query that has yet to reach the server
+                    BackgroundCall(partial(session.interruptTag, own_tag)).is_done(wait_s=None)
+                    query.is_done(CANCEL_INTERVAL_S)
+            if query.error:
+                raise query.error
+            return cast(Result, query.result)
 
     def allocation(self) -> Allocation:
         """Lists no executor, because such a list would never be brought up to date."""
@@ -182,7 +193,7 @@ class BackgroundCall:
         self._has_ended = threading.Event()
         threading.Thread(target=self._run, args=[call], name="zoo_cluster-connect", daemon=True).start()
 
-    def is_done(self, wait_s: float = 0) -> bool:
+    def is_done(self, wait_s: float | None = 0) -> bool:
         return self._has_ended.wait(wait_s)
 
     def _run(self, call: Callable[[], Any]) -> None:
@@ -226,12 +237,17 @@ class ConnectJob:
         self._session.addTag(self._tag)  # for this thread alone
         indexes = self._session.range(0, count, numPartitions=count)
         if profile:  # only a map takes one, and it then holds for the whole stage
-            type(self._session)._active_session.session = self._session  # PySpark registers the profile with this
+            _activate(self._session)
             with self._app.with_arrow(lambda batches: batches) as supplied:
                 indexes = indexes.mapInArrow(supplied, "id long", profile=profile)
         # Not Arrow's kind of function, which would need PyArrow on the executors.
         run_task = udf(lambda index: json.dumps(task(index)), "string", useArrow=False)
         return [json.loads(text) for (text,) in indexes.select(run_task("id")).collect()]
+
+
+def _activate(session: Any) -> None:
+    """PySpark registers a ResourceProfile with the active session of the thread."""
+    type(session)._active_session.session = session
 
 
 def local_checkpoint(frame: Any, level: Any) -> Any:
