@@ -99,8 +99,8 @@ def test_a_workers_last_output_is_found_by_error_name_or_id_also_after_the_stop(
     assert "[secret]" in cli("--actor", "survivor", "--log-dir", tmp_path)
 
 
-def test_the_cause_is_told_for_a_constructor_an_exit_a_rank_of_train_and_a_vanished_node(start, tmp_path):
-    from ray import train
+def test_the_cause_is_told_for_a_constructor_an_exit_rays_libraries_and_a_vanished_node(start, tmp_path):
+    from ray import data, train, tune
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     @ray.remote
@@ -113,6 +113,10 @@ def test_the_cause_is_told_for_a_constructor_an_exit_a_rank_of_train_and_a_vanis
         print(f"I am {rank}", flush=True)
         assert rank == 0
 
+    def refuse(words):
+        print(*words.values(), flush=True)
+        raise ValueError("no")
+
     ctx = start()
     found = ctx.logs(error_of(Broken.remote().__ray_ready__.remote())).worker
     assert found.ending == "died: its constructor raised FileNotFoundError: model.bin"
@@ -121,6 +125,12 @@ def test_the_cause_is_told_for_a_constructor_an_exit_a_rank_of_train_and_a_vanis
         run = train.RunConfig(storage_path=str(tmp_path))
         DataParallelTrainer(loop, scaling_config=train.ScalingConfig(num_workers=2), run_config=run).fit()
     assert "I am 1" in ctx.logs(caught.value)
+    with pytest.raises(ray.exceptions.RayError) as caught:
+        data.from_items(["a bad row"]).map(refuse).take_all()
+    assert "a bad row" in ctx.logs(caught.value)
+    run = tune.RunConfig(storage_path=str(tmp_path))
+    (error,) = tune.Tuner(refuse, param_space={"text": "a bad trial"}, run_config=run).fit().errors
+    assert "a bad trial" in ctx.logs(error)
 
     node = work.members(ctx)[1]
     stderr = ray.get(work.on(node, lambda: os.readlink("/proc/self/fd/2")))

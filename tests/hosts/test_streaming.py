@@ -145,8 +145,9 @@ def test_columns_errors_and_streams_pass_through(sc, spark, start, folder):
             return batch
 
     one = spark.range(0, 1, 1, 1)
-    with pytest.raises(PySparkException, match=r"(?s)in divide_by_zero.*ZeroDivisionError"):
+    with pytest.raises(PySparkException, match=r"(?s)in divide_by_zero.*ZeroDivisionError") as caught:
         ctx.map_batches(one, divide_by_zero, schema="id long").collect()
+    assert "MapBatches" in ctx.logs(caught.value).worker.actor_class
     with pytest.raises(PySparkException, match=r"(?s)could not load Broken.*in __init__.*no weights here"):
         ctx.map_batches(one, Broken, schema="id long").collect()
     with pytest.raises(ConfigError, match="two columns named 'id'"):
@@ -334,10 +335,17 @@ def test_it_never_deadlocks_on_cpus_gpus_or_slots(spark, start):
         tagged(start(slots="reserve"), df)
 
 
-def test_a_batch_that_kills_every_actor_fails_its_job(spark, start):
+def test_a_batch_that_kills_every_actor_fails_its_job_and_the_error_leads_to_their_output(spark, start, tmp_path):
+    def crash(batch):
+        print(Path(last_words).read_text(), flush=True)
+        os._exit(1)
+
     ctx = start()
-    with pytest.raises(PySparkException, match="lost 4 actors on one batch"):
-        tagged(ctx, spark.range(0, 1, 1, 1), lambda batch: os._exit(1)).collect()
+    (tmp_path / "words.txt").write_text("a bad batch")
+    last_words = ctx.add_file(tmp_path / "words.txt")
+    with pytest.raises(PySparkException, match="lost 4 actors on one batch") as caught:
+        tagged(ctx, spark.range(0, 1, 1, 1), crash).collect()
+    assert ctx.logs(caught.value).worker.stdout == "a bad batch\n"
 
 
 @pytest.mark.spark(

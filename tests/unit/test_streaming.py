@@ -196,7 +196,7 @@ class World:
             if used + amount > self.totals.get(name, 0) and (name != "CPU" or actor.reserves_cpu):
                 return
         host = actor.preferred_node or "a"
-        pool.actor_placed(actor, ActorAddress(host, host, "ip", 1), self.now)
+        pool.actor_placed(actor, ActorAddress(host, host, actor.id, "ip", 1), self.now)
         pool.actor_loaded(actor, self.now)
 
 

@@ -110,8 +110,9 @@ class _BatchServer:
         self._ports = ports  # it holds the claim on the port
         ip = ray.util.get_node_ip_address()
         self._server = StreamServer(ports.listen(ip), secret, self._attend, "zoo_cluster-batches", BATCH_GIVE_UP_S)
-        ray_node_id = ray.get_runtime_context().get_node_id()
-        self.address = ActorAddress(network.host_name(), ray_node_id, ip, self._server.port)
+        runtime = ray.get_runtime_context()
+        ray_actor_id = str(runtime.get_actor_id())
+        self.address = ActorAddress(network.host_name(), runtime.get_node_id(), ray_actor_id, ip, self._server.port)
 
     def serve_forever(self, function: BatchFunction) -> None:
         self._server.start()

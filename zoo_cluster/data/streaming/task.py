@@ -178,7 +178,8 @@ class _Lane:
             try:
                 result = _exchange(self._link_to(lease), payload)
             except OSError as error:
-                losses.append(f"on {lease.address.host}: {error}")
+                # Named as Ray names an actor, which `logs(error)` reads.
+                losses.append(f"on {lease.address.host}, actor_id: {lease.address.ray_actor_id}: {error}")
                 self._close_link(lease.actor_id)
                 self._tell(ReleaseLease(actor_lost=True))
                 continue
@@ -187,7 +188,8 @@ class _Lane:
                 raise ClusterError(result.traceback)
             return conversion.deserialize(result)
         raise ClusterError(
-            f"map_batches lost {MAX_ATTEMPTS} actors on one batch ({'; '.join(losses)}). If they ran out of memory, "
+            f"map_batches lost {MAX_ATTEMPTS} actors on one batch ({'; '.join(losses)}). "
+            "ctx.logs(error) shows the last one's output. If they ran out of memory, "
             f"which ctx.events() shows, lower batch_size. If they cannot be reached: {network.FIREWALL}"
         )
 

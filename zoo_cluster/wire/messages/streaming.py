@@ -26,6 +26,7 @@ class ActorAddress:
 
     host: str
     ray_node_id: str
+    ray_actor_id: str
     ip: str
     port: int
 
