@@ -31,6 +31,7 @@ FIRST_ANSWER_TIMEOUT_S = 60.0
 SURVEY_SETTLE_S = 5.0  # how long to look for the executors that have the cores which Spark says it has
 PROBE_TIMEOUT_S = 1.0
 CANCEL_INTERVAL_S = 0.5
+CANCEL_TIMEOUT_S = 30.0
 MAX_TASKS = 2**16
 _CANCELLED = "OPERATION_CANCELED"
 _checkpoints: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -71,7 +72,6 @@ class ConnectApp(Application):
         return ExecutorResults(results, [], error)
 
     def run_watched(self, description: str, call: Callable[[], Result]) -> Result:
-        """Calls on another thread, because an interrupt inside gRPC can lock the session's channel for good."""
         session = self.context
         own_tag = f"zoo_cluster-{uuid.uuid4()}"
         tags = {own_tag, *session.getTags()}  # each thread has its own
@@ -93,14 +93,13 @@ class ConnectApp(Application):
         with TaskBar(description) as bar:
             query = BackgroundCall(call_with_tags)
             try:
-                query.is_done(wait_s=None)
+                return cast(Result, query.wait())
             finally:
-                while not query.is_done():  # a cancel does nothing to a query that has yet to reach the server
-                    BackgroundCall(partial(session.interruptTag, own_tag)).is_done(wait_s=None)
+                # Repeated, because a cancel does nothing to a query that has yet to reach the server.
+                deadline = time.monotonic() + CANCEL_TIMEOUT_S
+                while not query.is_done() and time.monotonic() < deadline:
+                    BackgroundCall(partial(session.interruptTag, own_tag))
                     query.is_done(CANCEL_INTERVAL_S)
-            if query.error:
-                raise query.error
-            return cast(Result, query.result)
 
     def allocation(self) -> Allocation:
         """Lists no executor, because such a list would never be brought up to date."""
@@ -185,7 +184,10 @@ def _check_version(side: str, version: str) -> None:
 
 
 class BackgroundCall:
-    """A call to the server on a daemon thread, because PySpark retries a lost server for ten minutes."""
+    """A call to the server on a daemon thread.
+
+    PySpark retries a lost server for ten minutes, and an interrupt inside gRPC can lock the session's channel for good.
+    """
 
     def __init__(self, call: Callable[[], Any]) -> None:
         self.result: Any = None
@@ -193,8 +195,15 @@ class BackgroundCall:
         self._has_ended = threading.Event()
         threading.Thread(target=self._run, args=[call], name="zoo_cluster-connect", daemon=True).start()
 
-    def is_done(self, wait_s: float | None = 0) -> bool:
+    def is_done(self, wait_s: float = 0) -> bool:
         return self._has_ended.wait(wait_s)
+
+    def wait(self) -> Any:
+        """Returns the call's result, or raises its error."""
+        self._has_ended.wait()
+        if self.error:
+            raise self.error
+        return self.result
 
     def _run(self, call: Callable[[], Any]) -> None:
         try:
@@ -266,7 +275,7 @@ def _abandon_checkpoints() -> None:
 
 def default_parallelism(session: Any) -> int:
     """Returns the cores of all executors, unless spark.default.parallelism is set. It needs no task slot."""
-    (plan,) = session.sql("EXPLAIN SELECT * FROM range(1)").first()
+    (plan,) = BackgroundCall(lambda: session.sql("EXPLAIN SELECT * FROM range(1)").first()).wait()
     splits = re.search(r"splits=(\d+)", plan)
     return int(splits[1]) if splits else 2
 
