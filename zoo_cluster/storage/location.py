@@ -65,7 +65,7 @@ def open_storage(location: str) -> Storage:
     try:
         import pyarrow.fs
     except ImportError:
-        raise ConfigError("storage needs pyarrow. Install ray[train] on the driver and on the executors.") from None
+        raise ConfigError("storage needs pyarrow. Install ray[train] on the driver.") from None
     if not is_uri(location):
         from .filesystem import DriverFolderHandler
 
