@@ -50,8 +50,8 @@ run, size = int(os.environ["ZOO_CLUSTER_RUN"]), zoo_cluster.membership().size
 if run == 0:
     assert ray.init(runtime_env={"env_vars": {"FACTOR": "7"}}).address_info["gcs_address"] == os.environ["RAY_ADDRESS"]
 subprocess.Popen(["setsid", "sleep", "9301"])
-value = helper.VALUE
-say("run", run, size, sys.argv[1:], ray.get(ray.remote(lambda: value * int(os.environ.get("FACTOR", 1))).remote()))
+multiply = ray.remote(lambda: helper.VALUE * int(os.environ.get("FACTOR", 1)))
+say("run", run, size, sys.argv[1:], ray.get(multiply.remote()))
 spark = SparkSession.builder.master("local[1]").config("spark.sql.shuffle.partitions", 3).getOrCreate()
 spark.range(5).createTempView("numbers")
 assert not spark.sparkContext._jsc.getPersistentRDDs()
