@@ -72,6 +72,7 @@ def get(filesystem, path):
         return file.read()
 
 
+@pytest.mark.yarn_smoke
 def test_the_manuals_example():
     apps.get("local[2]")
     try:

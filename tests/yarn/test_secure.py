@@ -19,10 +19,10 @@ ENCRYPTED = {
     "spark__io__encryption__enabled": "true",
 }
 WHOLE_JOB = """
-import os, pathlib, ray, ray.data
+import base64, os, pathlib, pickle, ray, ray.data
 from pyspark.sql import SparkSession
 from ray import train
-from support import storage, work
+from support import lab, storage, work
 from zoo_cluster import RayContext
 spark = SparkSession.builder.getOrCreate()
 spark.sparkContext.setLogLevel("ERROR")
@@ -34,6 +34,12 @@ def loop():
     pathlib.Path("state/total").write_text(str(total))
     train.report({}, checkpoint=train.Checkpoint.from_directory("state"))
 
+def secrets():
+    tokens = pathlib.Path(os.environ["HADOOP_TOKEN_FILE_LOCATION"]).read_bytes()
+    assert b"HDFS_DELEGATION_TOKEN" in tokens
+    key_line = pathlib.Path(os.environ["RAY_TLS_SERVER_KEY"]).read_bytes().splitlines()[1]
+    return tokens, repr(tokens).encode(), base64.b64encode(tokens), key_line
+
 with RayContext(spark, storage="hdfs:///user/analyst/whole/results") as ctx:
     uses_tls = work.on_every_node(ctx, lambda: os.getenv("RAY_USE_TLS"))
     print("SAY nodes", ctx.status().nodes[0].libraries.environment, *uses_tls)
@@ -43,6 +49,10 @@ with RayContext(spark, storage="hdfs:///user/analyst/whole/results") as ctx:
     config = train.RunConfig(**ctx.storage)
     result = storage.data_parallel_trainer()(loop, run_config=config, datasets={"train": rows}).fit()
     print("SAY rows", ctx.to_spark(rows).count(), spark.read.parquet("whole/out").count())
+    texts = [*lab.processes().values(), ctx.status().to_dict(), ctx.events(), ctx.logs(0), ctx.logs("driver")]
+    shown = " ".join(map(str, texts)).encode() + pickle.dumps(result.checkpoint)
+    (node_secrets,) = work.on_every_node(ctx, secrets)
+    print("SAY leaks", sum(secret in shown for secret in node_secrets))
 with train.Checkpoint(f"hdfs://{result.checkpoint.path}").as_directory() as folder:
     print("SAY total", pathlib.Path(folder, "total").read_text(), flush=True)
 """
@@ -59,6 +69,7 @@ def test_the_whole_job_runs_encrypted_on_empty_executors(submit, baseline):
     with submit(WHOLE_JOB, spark__pyspark__python=EMPTY_PYTHON, **roomy, **ENCRYPTED) as program:
         assert program.expect("SAY nodes", 400) == "driver 1"
         assert program.expect("SAY rows", 400) == "110 110"
+        assert program.expect("SAY leaks") == "0"
         assert program.expect("SAY total") == "5995"
         assert program.wait() == 0
     baseline.await_nothing_left(30)
