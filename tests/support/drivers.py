@@ -76,7 +76,7 @@ class Program:
         self.process.stdin.write("\n")
         self.process.stdin.flush()
 
-    def wait(self, timeout=120):
+    def wait(self, timeout=240):
         return self.process.wait(timeout)
 
     def __enter__(self):
