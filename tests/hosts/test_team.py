@@ -256,6 +256,7 @@ def test_a_client_elsewhere_scales_runs_ray_data_and_has_its_raylet_restarted(te
         info.scale(2)
         say("size", info.wait_for_nodes(2, timeout=60).membership.size)
         info.scale(1)
+        lost_with_the_raylet = ray.put(bytes(10**6))
         blocked()
         info.wait_for_nodes(timeout=60)
         say("again", answer())

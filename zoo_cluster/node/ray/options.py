@@ -50,7 +50,9 @@ _TIMEOUT_MARK_MS = 7  # no other library's sockets have so odd a timeout, so `lo
 _WEEK_S = 7 * 86400
 _NEVER_MS = 2**31 - 1  # to gRPC
 _RAYS_PING_INTERVAL_S = 300
-_HEALTH_CHECK_PERIOD_S = 0.3  # a check starts only after the last has ended, so a busy GCS makes fewer
+# A driver whose raylet dies has one period to leave Ray, which takes it 0.2 s. When the GCS declares the node dead, Ray
+# writes an error for each lost `put` into the dead object store, and ends the process when that fails.
+_HEALTH_CHECK_PERIOD_S = 1.0
 _FAILED_CHECKS = 2
 _SILENCE_BEYOND_LEASE_S = 2.5  # the agent of a host that is cut off ends its node first
 _PAUSE_MARGIN_S = 10
