@@ -119,16 +119,17 @@ def test_patience_decides_about_a_silent_process(serve):
 @pytest.mark.parametrize("serve", [SECRET], indirect=True)
 def test_strangers_cost_no_thread_whatever_they_send_and_only_so_many_descriptors(serve, opened, monkeypatch):
     monkeypatch.setattr(stream_module, "MAX_STRANGERS", 100)
+    earlier_threads = set(threading.enumerate())
     port = serve(echo)
     trusted = opened(connect(port))
     assert is_served(trusted)
     strangers = [opened(socket.create_connection((LOOPBACK, port), TIMEOUT_S)) for _ in range(300)]
+    assert all(stranger.recv(1) == b"" for stranger in strangers[:200])  # before garbage frees places
     for index, stranger in enumerate(strangers[-90:]):
         stranger.sendall([b"z", MAGIC + bytes(NONCE_BYTES), b"GET / HTTP/1.1\r\n\r\n"][index % 3])
     assert is_served(opened(connect(port)))
     assert is_served(trusted)
-    assert [thread.name for thread in threading.enumerate()].count("stream-server") == 3
-    assert all(stranger.recv(1) == b"" for stranger in strangers[:200])
+    assert [thread.name for thread in set(threading.enumerate()) - earlier_threads].count("stream-server") == 3
 
 
 @pytest.mark.parametrize("serve", [SECRET], indirect=True)
