@@ -49,8 +49,8 @@ def pss(processes):
     return total(processes, lambda each: each.memory_full_info().pss) / MB
 
 
-def spark_with_executors_up(master=None, **conf):
-    """With the driver's own Python on the executors, after one small job on each core."""
-    sc = apps.get(master or os.environ["LAB_MASTER"], sys.executable, **conf)
+def spark_with_executors_up(master=None, python=sys.executable, **conf):
+    """After one small job on each core."""
+    sc = apps.get(master or os.environ["LAB_MASTER"], python, **conf)
     sc.parallelize(range(4), 4).barrier().mapPartitions(lambda rows: rows).count()
     return sc

@@ -1,7 +1,7 @@
 """A user's whole job, beside ray.util.spark with Parquet files. Each round has a new driver process.
 
 The job: start, features from Spark, XGBoost under Ray Train with checkpoints, scoring, results in Spark, stop.
-`whole_job.py rows` compares ours with itself at ten times the rows.
+`whole_job.py rows` compares ours with itself at ten times the rows, and `whole_job.py empty` on empty executors.
 """
 
 import json
@@ -14,8 +14,10 @@ import time
 from statistics import median
 
 from measuring import MB, ROUNDS, print_table, spark_with_executors_up, spread
+from support import EMPTY_PYTHON
 
 OURS = "zoo_cluster"
+ON_EMPTY = "only Python"
 PEERS = ("ray.util.spark", "with our poll interval")
 ROWS = 200_000
 MEMORY = "driver's memory"
@@ -89,7 +91,7 @@ def one_round(name, row_count):
     from pyspark.sql import SparkSession
 
     conf = {"spark__executorEnv__RAY_AUTH_MODE": "disabled"} if name in PEERS else {}
-    spark = SparkSession(spark_with_executors_up(**conf))
+    spark = SparkSession(spark_with_executors_up(python=EMPTY_PYTHON if name == ON_EMPTY else sys.executable, **conf))
     rows = spark.range(row_count, numPartitions=4).selectExpr(*(f"rand({n}) {x}" for n, x in enumerate(FEATURES)))
     rows = rows.selectExpr("*", "int(x0 + x1 > 1) label")
     steps = {}
@@ -144,6 +146,8 @@ def compare(contenders):
 def main(arguments):
     if arguments == ["rows"]:
         compare({f"{count:,} rows": (OURS, count) for count in (ROWS, 10 * ROWS)})
+    elif arguments == ["empty"]:
+        compare({"the driver's libraries": (OURS,), ON_EMPTY: (ON_EMPTY,)})
     elif arguments:
         name, row_count = [*arguments, ROWS][:2]
         print("FIGURES", json.dumps(one_round(name, int(row_count))), flush=True)
