@@ -17,6 +17,8 @@ from ray.util import state
 from ray.util.state.exception import RayStateApiException
 from support import lab, tools, wait_for, work
 
+from zoo_cluster.node import versions
+
 pytestmark = [pytest.mark.slow, pytest.mark.corner]
 MIB = 2**20
 SERVER_START_S = 120  # for a call that starts the API server
@@ -110,7 +112,8 @@ def test_ray_train_watches_its_controller_without_the_api_server(start, tmp_path
             ctx.stop()
 
 
-def test_rays_metrics_of_all_nodes_are_on_one_page(start):
+@pytest.mark.parametrize("encryption", ["auto", "on"])
+def test_rays_metrics_of_all_nodes_are_on_one_page(start, encryption):
     ctx = start(status_port=0)
     base, _, token = ctx.status_url.partition("/?token=")
     with pytest.raises(urllib.error.HTTPError, match="503") as caught:
@@ -119,7 +122,9 @@ def test_rays_metrics_of_all_nodes_are_on_one_page(start):
     ctx.stop()
 
     env = {"RAY_metrics_report_interval_ms": "500"}
-    ctx = start(status_port=0, include_webui=True, num_ray_nodes=2, ray_node_cpu_cores=1, env=env)
+    ctx = start(
+        status_port=0, include_webui=True, num_ray_nodes=2, ray_node_cpu_cores=1, env=env, encryption=encryption
+    )
     base, _, token = ctx.status_url.partition("/?token=")
     with pytest.raises(urllib.error.HTTPError, match="401"):
         tools.fetch(f"{base}/ray/metrics")
@@ -142,6 +147,9 @@ def test_rays_metrics_of_all_nodes_are_on_one_page(start):
 
     every_node = {node.id for node in ctx.status().nodes}
     work.on_every_node(ctx, count_once)
-    wait_for(lambda: values_by_node("ray_answer_total") == {node.id: 42 for node in work.members(ctx)})
     wait_for(lambda: values_by_node("ray_node_mem_total").keys() == every_node)
     wait_for(lambda: values_by_node("zoo_cluster_ray_scrape_up") == dict.fromkeys(every_node, 1))  # also the dashboard
+    if versions.minor(ray.__version__) < ((2, 54) if encryption == "on" else (2, 53)):
+        # RAY_enable_open_telemetry=0 is no way out: Ray 2.52 then counts each `inc` as 1.
+        pytest.skip("this Ray sends a worker's metrics without the token or without TLS, so its agent refuses them")
+    wait_for(lambda: values_by_node("ray_answer_total") == {node.id: 42 for node in work.members(ctx)})
