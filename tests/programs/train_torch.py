@@ -25,6 +25,7 @@ def loop(config):
     optimizer = torch.optim.SGD(model.parameters(), config["rate"])
     for epoch in range(first_epoch, 6):
         if epoch == 3 and not first_epoch:
+            train.get_all_reported_checkpoints()  # Ray never deletes one that it had not yet recorded
             raise RuntimeError("a planned failure")
         for features, targets in batches:
             optimizer.zero_grad()

@@ -123,7 +123,8 @@ ray.get([work.on(node, write_for_ever) for node in work.members(ctx)])
         assert program.wait() != 0
 
 
-def test_a_spark_connect_client_uses_hdfs_through_a_node_with_its_containers_token(submit):
+def test_a_spark_connect_client_uses_hdfs_through_a_node_with_its_containers_token(submit, monkeypatch):
+    monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)  # a Connect server ignores spark.pyspark.python
     script = """
 import ray.data
 from pyspark.sql import SparkSession
