@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from ..node.depot import RECORD, Depot
-from ..node.ray import http_calls, worker
+from ..node.ray import http_calls, own_temp_dir, worker
 from ..node.ray.import_hook import after_import
 from ..wire import tls
 from . import added_files, own_code, virtualenvs
@@ -24,6 +24,7 @@ def enter_node(node_dir: str, *, in_our_virtualenv: bool = False) -> None:
         return
     depot = Depot(node_dir)
     added_files.use(depot)
+    own_temp_dir.install(node_dir, depot.record.ray_version)
     if tls.identity_of(depot.record.source.secret):
         http_calls.tunnel_log_calls(ExitStack())
         http_calls.tunnel_api_servers_calls(depot.record.source.secret)

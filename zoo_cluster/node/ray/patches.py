@@ -336,6 +336,12 @@ LOG_API_ADDRESS = Patch(
     without="with encryption, `get_log` and `list_logs` cannot reach Ray's API server",
     changes=("state_api.ray_address_to_api_server_url",),
 )
+OWN_TEMP_DIR = Patch(
+    reason="Before Ray 2.55 a driver takes the head's temp folder, also on another host.",
+    needs=("ray._private.node:Node.__init__(connect_only)",),
+    without="a job on another host than the head's may fail, and leave a folder there",
+    changes=("node_class.__init__",),
+)
 TUNNEL_RUNTIME_ENVS = Patch(
     reason="The API server asks every node for its runtime_envs in plain HTTP, with the token.",
     needs=("ray.util.state.state_manager:StateDataSourceClient.get_runtime_envs_info(runtime_env_agent_port)",),
