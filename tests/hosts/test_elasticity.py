@@ -58,7 +58,8 @@ def test_autoscale_follows_tasks_actors_and_groups_and_keeps_needed_objects(star
     holder = ray.remote(num_cpus=1)(type("Holder", (), {"ping": lambda self: 1}))
     actors = [holder.remote() for _ in range(2)]
     assert ray.get([actor.ping.remote() for actor in actors], timeout=60) == [1, 1]
-    assert ray.get(ray.remote(lambda: membership().rank).remote(), timeout=60) == 2
+    own_rank = ray.remote(lambda: membership().rank)
+    assert wait_for(lambda: ray.get(own_rank.remote(), timeout=60)) == 2  # None while the node is still joining
 
 
 @slow

@@ -20,7 +20,7 @@ class Member:
 
 @immutable
 class Membership:
-    """Who is in the cluster. `rank` is the caller's own: None on the driver's node and on a draining one."""
+    """Who is in the cluster. `rank` is the caller's own: None on the driver's node and on a joining or draining one."""
 
     version: int = 0
     rank: int | None = None
