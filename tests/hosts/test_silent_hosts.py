@@ -12,6 +12,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from support import lab, wait_for, work
 from support.drivers import Program, environment
 
+from zoo_cluster.node.ray.options import _HEALTH_CHECK_PERIOD_S
+
 LEASE_S = 4
 SECOND_CHECK_S = min(LEASE_S + 2.5, 20)  # for which the GCS tries to connect again
 PROMISED_S = LEASE_S + SECOND_CHECK_S + 15
@@ -105,6 +107,7 @@ def test_all_work_on_a_host_that_loses_power_is_retried_soon_after_the_lease(sta
     lab.run_on(node.host, "zoo-cluster", "sweep")
 
 
+@pytest.mark.slow
 def test_a_firewall_that_resets_the_gcs_connection_to_a_raylet_costs_no_node(start):
     ctx = start()
     head, node = work.members(ctx)
@@ -115,11 +118,12 @@ def test_a_firewall_that_resets_the_gcs_connection_to_a_raylet_costs_no_node(sta
         lines = lab.run_on(head.host, "ss", "-Htnp", "state", "established", "dst", raylet).splitlines()
         return {line.split()[2].rpartition(":")[2] for line in lines if "gcs_server" in line}
 
-    for _ in range(8):  # about one reset in three meets a check
+    pause_s = 3 * _HEALTH_CHECK_PERIOD_S
+    for _ in range(8):  # only some resets meet a check
         ports = ports_of_gcs()
         with lab.firewall(node.host, f"tcp sport {{ {', '.join(ports)} }} reject with tcp reset"):
             wait_for(lambda ports=ports: ports_of_gcs() - ports)
         # The task outlasts a few health checks. Two resets with no good check between them would count as a death.
-        assert ray.get(work.on(node, lambda: time.sleep(1) or os.uname().nodename), timeout=60) == node.host
+        assert ray.get(work.on(node, lambda: time.sleep(pause_s) or os.uname().nodename), timeout=60) == node.host
     assert work.count(actor) == 2
     assert work.members(ctx)[1].restarts == 0
