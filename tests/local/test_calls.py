@@ -44,6 +44,7 @@ connect, ray._private.worker.connect = ray._private.worker.connect, connect_with
 ctx = RayContext(sc, num_ray_nodes=1, ray_node_cpu_cores=2, redis_port=26379)
 with ctx:
     generation = ctx.status().generation
+    assert sum(node["Alive"] for node in ray.nodes()) == 2, "Ray could still put an actor on the killed raylet"
     say("generation", generation)
     can_restart = hasattr(ray._private.node.Node, "_is_rocksdb_gcs")
     say("can restart", can_restart)

@@ -35,6 +35,7 @@ class RayDriver:
     def __init__(self, cluster: ClusterSpec, init_keywords: Mapping[str, Any], program: Program) -> None:
         self._program = program
         self._job_revision: ProgramRef | None = None
+        self._last_raylet: RayletAddress | None = None
         self._cluster = cluster
         self.init_keywords = init_keywords  # for the next connect
         self._environment = environment.Environment()
@@ -105,6 +106,7 @@ class RayDriver:
             self._gates.close(reason)
             return True
 
+        self._outwait_replaced_raylet(raylet, is_obsolete)
         self._use_credentials_of(os.path.dirname(raylet.temp_dir))
         trial.run(raylet, is_obsolete)
         self._job_revision = self._program.begin_job()
@@ -137,6 +139,16 @@ class RayDriver:
         """For a while, adds this to Ray's errors about dead workers."""
         self._explanation = explanation
         self._explained_at = time.monotonic()
+
+    def _outwait_replaced_raylet(self, raylet: RayletAddress, is_obsolete: Callable[[], bool]) -> None:
+        """Until the GCS finds that one dead, it would place new actors there. Asking the GCS could block for good."""
+        last, self._last_raylet = self._last_raylet, raylet
+        if last and last.gcs_address == raylet.gcs_address and last.ray_node_id != raylet.ray_node_id:
+            deadline = time.monotonic() + options.DEATH_VERDICT_S
+            while time.monotonic() < deadline:
+                if is_obsolete():
+                    raise ConnectionError("its node went away meanwhile")
+                time.sleep(driver.POLL_INTERVAL_S)
 
     def _use_credentials_of(self, node_dir: str) -> None:
         if self._cluster.has_hadoop_tokens and credentials.TOKEN_VARIABLE in os.environ:  # YARN's, which grows old

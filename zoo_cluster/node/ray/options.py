@@ -54,6 +54,7 @@ _RAYS_PING_INTERVAL_S = 300
 # writes an error for each lost `put` into the dead object store, and ends the process when that fails.
 _HEALTH_CHECK_PERIOD_S = 1.0
 _FAILED_CHECKS = 2
+DEATH_VERDICT_S = _FAILED_CHECKS * _HEALTH_CHECK_PERIOD_S  # from the kill of a raylet until the GCS knows
 _SILENCE_BEYOND_LEASE_S = 2.5  # the agent of a host that is cut off ends its node first
 _PAUSE_MARGIN_S = 10
 GCS_SILENCE_VARIABLE = "ZOO_CLUSTER_GCS_SILENCE_MS"
