@@ -64,6 +64,7 @@ class Launcher(CrowdLauncher):
             self._thread.join(timeout_s)
 
     def _post(self, method, argument):
+        wait_for(lambda: self._crowd)  # an order can come before `start`, and a real launcher queues it
         self._crowd.loop.post(partial(self._unless_refused, getattr(self._crowd, method), argument))
 
     def _unless_refused(self, method, argument):
